@@ -1,0 +1,141 @@
+"""The Triton kernel: one launch moves every span of a batch in every layer."""
+
+import math
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from scr_kernels.geometry import KVLayers, Moves, rotations
+
+NUM_WARPS = 4
+_TILE_BYTES = 8192  # Of keys, per program: four 16-byte accesses for each thread.
+_TRITON_DTYPES = {
+    torch.float32: tl.float32,
+    torch.float16: tl.float16,
+    torch.bfloat16: tl.bfloat16,
+    torch.float8_e4m3fn: tl.float8e4nv,
+}
+
+
+@triton.jit
+def relocate_kernel(
+    layer_table: tl.tensor,  # [layers, 5] int64: keys, values, pairs, interleaved, rope
+    tile_table: tl.tensor,  # [tiles, 3] int64: span, first row, the span's end row
+    sources: tl.tensor,  # [tokens] int64
+    targets: tl.tensor,  # [tokens] int64
+    turns: tl.tensor,  # [spans, ROPES, 2, PAIR_BLOCK] float32: cosines, then sines
+    DTYPE: tl.constexpr,
+    HEADS: tl.constexpr,
+    KEY_SIZE: tl.constexpr,
+    VALUE_SIZE: tl.constexpr,
+    ROPES: tl.constexpr,
+    PAIR_MULTIPLE: tl.constexpr,  # Divides every layer's number of pairs.
+    ROWS: tl.constexpr,
+    PAIR_BLOCK: tl.constexpr,
+    KEY_BLOCK: tl.constexpr,
+    VALUE_BLOCK: tl.constexpr,
+) -> None:
+    # A row is one head of one token. A program moves ROWS rows of one span in one layer.
+    tile = tile_table + tl.program_id(0) * 3
+    layer = layer_table + tl.program_id(1) * 5
+    keys = tl.multiple_of(tl.load(layer).to(tl.pointer_type(DTYPE)), 16)
+    values = tl.multiple_of(tl.load(layer + 1).to(tl.pointer_type(DTYPE)), 16)
+    pairs = tl.multiple_of(tl.load(layer + 2).to(tl.int32), PAIR_MULTIPLE)
+
+    rows = tl.load(tile + 1) + tl.arange(0, ROWS)
+    live = rows < tl.load(tile + 2)
+    token, head = rows // HEADS, rows % HEADS
+    source = (tl.load(sources + token, mask=live, other=0) * HEADS + head)[:, None]
+    target = (tl.load(targets + token, mask=live, other=0) * HEADS + head)[:, None]
+    live = live[:, None]
+
+    column = tl.arange(0, VALUE_BLOCK)[None, :]
+    value_mask = live & (column < VALUE_SIZE)
+    value = tl.load(values + source * VALUE_SIZE + column, mask=value_mask)
+    tl.store(values + target * VALUE_SIZE + column, value, mask=value_mask)
+
+    old, new = keys + source * KEY_SIZE, keys + target * KEY_SIZE
+    if 2 * pairs < KEY_SIZE:
+        rest = tl.arange(0, KEY_BLOCK)[None, :]
+        rest_mask = live & (rest >= 2 * pairs) & (rest < KEY_SIZE)
+        tl.store(new + rest, tl.load(old + rest, mask=rest_mask), mask=rest_mask)
+
+    pair = tl.arange(0, PAIR_BLOCK)[None, :]
+    turn = turns + (tl.load(tile) * ROPES + tl.load(layer + 4)) * (2 * PAIR_BLOCK)
+    cos, sin = tl.load(turn + pair), tl.load(turn + PAIR_BLOCK + pair)
+    if tl.load(layer + 3) != 0:
+        both = tl.arange(0, 2 * PAIR_BLOCK)[None, :]
+        both_mask = live & (both < 2 * pairs)
+        key = tl.load(old + both, mask=both_mask).to(tl.float32)
+        even, odd = tl.split(tl.reshape(key, (ROWS, PAIR_BLOCK, 2)))
+        key = tl.interleave(even * cos - odd * sin, odd * cos + even * sin)
+        tl.store(new + both, key.to(DTYPE), mask=both_mask)
+    else:
+        half_mask = live & (pair < pairs)
+        low = tl.load(old + pair, mask=half_mask).to(tl.float32)
+        high = tl.load(old + pairs + pair, mask=half_mask).to(tl.float32)
+        tl.store(new + pair, (low * cos - high * sin).to(DTYPE), mask=half_mask)
+        tl.store(new + pairs + pair, (high * cos + low * sin).to(DTYPE), mask=half_mask)
+
+
+def kernel_constants(layers: KVLayers) -> dict[str, Any]:
+    """The compile-time arguments. They depend on the pool alone, so it compiles once."""
+    key_block = triton.next_power_of_2(layers.key_size)
+    return {
+        "DTYPE": _TRITON_DTYPES[layers.dtype],
+        "HEADS": layers.heads,
+        "KEY_SIZE": layers.key_size,
+        "VALUE_SIZE": layers.value_size,
+        "ROPES": len(layers.distinct_ropes),
+        "PAIR_MULTIPLE": math.gcd(16, *(rope.pairs for rope in layers.ropes)),
+        "ROWS": max(1, _TILE_BYTES // (key_block * layers.dtype.itemsize)),
+        "PAIR_BLOCK": triton.next_power_of_2(max(layers.max_pairs, 1)),
+        "KEY_BLOCK": key_block,
+        "VALUE_BLOCK": triton.next_power_of_2(layers.value_size),
+    }
+
+
+class TritonRelocator:
+    """Launches the kernel on the current stream, without waiting for the device."""
+
+    def __init__(self, layers: KVLayers) -> None:
+        if any(buffer.data_ptr() % 16 for buffer in (*layers.keys, *layers.values)):
+            raise ValueError("every layer's keys and values must start on a 16-byte boundary")
+        self._layers = layers
+        self._constants = kernel_constants(layers)
+        self._frequencies = layers.frequency_table(self._constants["PAIR_BLOCK"])
+        rows = [
+            [k.data_ptr(), v.data_ptr(), r.pairs, r.interleaved, layers.distinct_ropes.index(r)]
+            for k, v, r in zip(layers.keys, layers.values, layers.ropes, strict=True)
+        ]
+        self._layer_table = torch.tensor(rows, dtype=torch.int64, device=layers.device)
+
+    def __call__(self, moves: Moves) -> None:
+        """Write the targets' entries in every layer."""
+        if not len(moves.sources):
+            return
+        tiles = self._tiles(moves)
+        relocate_kernel[len(tiles), len(self._layer_table)](
+            self._layer_table,
+            self._upload(tiles),
+            moves.sources,
+            moves.targets,
+            self._upload(rotations(self._frequencies, moves.shifts)),
+            **self._constants,
+            num_warps=NUM_WARPS,
+        )
+
+    def _tiles(self, moves: Moves) -> torch.Tensor:
+        step = self._constants["ROWS"]
+        rows = torch.tensor(moves.lengths, dtype=torch.int64, device="cpu") * self._layers.heads
+        counts = (rows + step - 1) // step
+        span = torch.repeat_interleave(counts)
+        nth = torch.arange(len(span), device="cpu") - (counts.cumsum(0) - counts)[span]
+        ends = rows.cumsum(0)
+        return torch.stack([span, (ends - rows)[span] + nth * step, ends[span]], dim=1)
+
+    def _upload(self, table: torch.Tensor) -> torch.Tensor:
+        device = self._layers.device
+        return table if device.type == "cpu" else table.pin_memory().to(device, non_blocking=True)

@@ -1,0 +1,1 @@
+"""Suffix Cache Reuse: the decisions, as plain Python and NumPy. Nothing here imports SGLang."""

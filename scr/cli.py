@@ -1,0 +1,48 @@
+"""The `scr` command."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from scr.config import Settings, env_name, flag_name
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def serve_parser() -> argparse.ArgumentParser:
+    """The flags that `scr serve` adds to SGLang's. Values are checked by `Settings`."""
+    parser = argparse.ArgumentParser(
+        prog="scr serve",
+        usage="scr serve [MODEL] [any SGLang flag] [--scr-... flags]",
+        description=f"Start SGLang with Suffix Cache Reuse. The default model is {DEFAULT_MODEL}.",
+        epilog="`sglang serve --help` lists SGLang's own flags.",
+        allow_abbrev=False,
+    )
+    for name, field in Settings.model_fields.items():
+        text = f"{field.description} (default {field.default}; also {env_name(name)})"
+        if field.annotation is bool:
+            parser.add_argument(
+                flag_name(name), dest=name, action="store_const", const="true", help=text
+            )
+        else:
+            parser.add_argument(flag_name(name), dest=name, metavar="N", help=text)
+    parser.add_argument(
+        "--scr-disable",
+        dest="disable",
+        action="store_true",
+        help="serve with SGLang's ordinary prefix cache, as a baseline",
+    )
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="scr", description="Suffix Cache Reuse for SGLang.")
+    parser.add_argument("--version", action="version", version=f"scr {version('sglang-scr')}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("serve", add_help=False, help="start an OpenAI-compatible server")
+    _, flags = parser.parse_known_args(argv)
+    # -P keeps the working directory off the import path, where a folder named `kernels`
+    # would hide the Hugging Face package that SGLang imports.
+    os.execv(sys.executable, [sys.executable, "-P", "-m", "scr_sglang", *flags])

@@ -1,0 +1,108 @@
+"""What an operator sets per server and what a client sets per request, validated."""
+
+import os
+from collections.abc import Mapping
+from typing import Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+MAX_SPANS = 64
+MAX_REPAIR_TOKENS = 1 << 20
+MAX_SESSION_ID_CHARS = 256
+
+
+class InvalidInputError(ValueError):
+    """A flag or request field is wrong. The message names it and is safe to show or log."""
+
+
+def flag_name(setting: str) -> str:
+    return "--scr-" + setting.replace("_", "-")
+
+
+def env_name(setting: str) -> str:
+    return "SCR_" + setting.upper()
+
+
+class Settings(BaseModel):
+    """The `--scr-...` flags. They reach every server process as `SCR_...` variables."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    max_spans: int = Field(
+        default=6, ge=0, le=MAX_SPANS, description="most spans moved per request, longest first"
+    )
+    min_span_tokens: int = Field(
+        default=32, ge=1, description="shortest run worth reusing, after trimming"
+    )
+    repair_tokens: int = Field(
+        default=32,
+        ge=0,
+        le=MAX_REPAIR_TOKENS,
+        description="tokens recomputed at the start of each span that follows a change",
+    )
+    tail_tokens: int = Field(
+        default=16,
+        ge=1,
+        description="the prompt's last tokens, never taken from a span that follows a change",
+    )
+    session_ttl: float = Field(
+        default=3600, gt=0, description="seconds after which an unused session is dropped"
+    )
+    max_sessions: int = Field(
+        default=1024, ge=1, description="most sessions kept; the least recently used goes first"
+    )
+    pool_fraction: float = Field(
+        default=0.8, ge=0, le=1, description="largest share of the KV pool that idle sessions hold"
+    )
+    log_requests: bool = Field(
+        default=False, description="log one line of counts per request, with no prompt text"
+    )
+
+    @classmethod
+    def from_env(cls, environ: Mapping[str, str] = os.environ) -> Self:
+        given = {name: environ.get(env_name(name)) for name in cls.model_fields}
+        try:
+            return cls.model_validate({k: v for k, v in given.items() if v is not None})
+        except ValidationError as error:
+            first = error.errors()[0]
+            name = str(first["loc"][0])
+            raise InvalidInputError(
+                f"{flag_name(name)} ({env_name(name)}) is {first['input']!r}: {first['msg']}"
+            ) from None
+
+
+class Options(BaseModel):
+    """The `scr` field of a request body. `None` leaves the server's setting in force."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", strict=True)
+
+    exact: bool = False
+    max_spans: int | None = Field(default=None, ge=0, le=MAX_SPANS)
+    repair_tokens: int | None = Field(default=None, ge=0, le=MAX_REPAIR_TOKENS)
+
+    @classmethod
+    def parse(cls, value: object) -> Self:
+        if value is None:
+            return cls()
+        if not isinstance(value, dict):
+            raise InvalidInputError("scr: must be a JSON object")
+        try:
+            return cls.model_validate(value)
+        except ValidationError as error:
+            first = error.errors()[0]
+            key = ascii(str(first["loc"][0])[:64])[1:-1]
+            problem = first["msg"]
+            if first["type"] == "extra_forbidden":
+                problem = f"unknown key; the keys are {', '.join(cls.model_fields)}"
+            raise InvalidInputError(f"scr.{key}: {problem}") from None
+
+    def override(self, settings: Settings) -> Settings:
+        changes = self.model_dump(exclude={"exact"}, exclude_none=True)
+        return settings.model_copy(update=changes) if changes else settings
+
+
+def check_session_id(value: object, field: str = "session_id") -> str | None:
+    """Return `value` if it is a session id or `None`. The error never repeats the value."""
+    if value is None or (isinstance(value, str) and 0 < len(value) <= MAX_SESSION_ID_CHARS):
+        return value
+    raise InvalidInputError(f"{field}: must be a string of 1 to {MAX_SESSION_ID_CHARS} characters")

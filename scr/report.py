@@ -1,0 +1,60 @@
+"""The report that every response carries."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any
+
+from scr.spans import Span, total_length
+
+
+class Reason(StrEnum):
+    """Why a request reused no span. docs/operations.md says what to do about each."""
+
+    NO_SESSION = "no_session"
+    FIRST_TURN = "first_turn"
+    PREFIX_COVERS = "prefix_covers"
+    NO_SURVIVING_SPAN = "no_surviving_span"
+    EXACT = "exact"
+    EVICTED = "evicted"
+    ALLOCATION_FAILED = "allocation_failed"
+    UNSUPPORTED_REQUEST = "unsupported_request"
+    MOVE_LIMIT = "move_limit"
+    MAX_SPANS = "max_spans"
+    ABORTED = "aborted"
+
+
+@dataclass(frozen=True, slots=True)
+class Report:
+    prompt_tokens: int
+    prefix_tokens: int
+    spans: tuple[Span, ...]
+    reason: Reason | None
+
+    @property
+    def reused_tokens(self) -> int:
+        return total_length(self.spans)
+
+    @property
+    def computed_tokens(self) -> int:
+        return self.prompt_tokens - self.prefix_tokens - self.reused_tokens
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "prefix_tokens": self.prefix_tokens,
+            "reused_tokens": self.reused_tokens,
+            "computed_tokens": self.computed_tokens,
+            "spans": [
+                {"source": span.source, "target": span.target, "length": span.length}
+                for span in self.spans
+            ],
+            "reason": None if self.reason is None else self.reason.value,
+        }
+
+    @classmethod
+    def from_json(cls, value: dict[str, Any]) -> "Report":
+        return cls(
+            value["prefix_tokens"] + value["reused_tokens"] + value["computed_tokens"],
+            value["prefix_tokens"],
+            tuple(Span(**span) for span in value["spans"]),
+            None if value["reason"] is None else Reason(value["reason"]),
+        )

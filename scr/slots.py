@@ -1,0 +1,69 @@
+"""Who holds the pool's pages that belong to sessions.
+
+Pages go by ledger numbers, not by their place in the pool, so all bookkeeping stays on the host
+and never waits for the device. The server keeps the table from number to place.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import NDArray
+
+Pages = NDArray[np.int64]
+NO_PAGES: Pages = np.empty(0, dtype=np.int64)
+
+
+class PageLedger:
+    """Counts, per page, the records that list it and the requests that pin it.
+
+    A page is *pinned* while a request reads it, *idle* while only records list it, and goes to
+    `free` the moment neither holds. No call may name a page twice.
+    """
+
+    def __init__(self, capacity: int, free: Callable[[Pages], None]) -> None:
+        self.capacity = capacity
+        self.pinned = 0
+        self._free = free
+        self._records = np.zeros(capacity, dtype=np.int32)
+        self._pins = np.zeros(capacity, dtype=np.int32)
+        self._numbers = np.arange(capacity, dtype=np.int64)  # Unused from `_held` on.
+        self._held = 0
+
+    @property
+    def idle(self) -> int:
+        return self._held - self.pinned
+
+    def adopt(self, count: int) -> Pages:
+        """Number `count` pages that a request hands over. They start pinned."""
+        if self._held + count > self.capacity:
+            raise RuntimeError(f"sessions would hold more than the pool's {self.capacity} pages")
+        pages = self._numbers[self._held : self._held + count].copy()
+        self._held += count
+        self.pin(pages)
+        return pages
+
+    def retain(self, pages: Pages) -> None:
+        self._records[pages] += 1
+
+    def release(self, pages: Pages) -> None:
+        self._records[pages] -= 1
+        self._collect(pages)
+
+    def pin(self, pages: Pages) -> None:
+        self.pinned += int(np.count_nonzero(self._pins[pages] == 0))
+        self._pins[pages] += 1
+
+    def unpin(self, pages: Pages) -> None:
+        self._pins[pages] -= 1
+        self.pinned -= int(np.count_nonzero(self._pins[pages] == 0))
+        self._collect(pages)
+
+    def all_pinned(self, pages: Pages) -> bool:
+        return bool(self._pins[pages].all())
+
+    def _collect(self, pages: Pages) -> None:
+        unowned = pages[(self._records[pages] == 0) & (self._pins[pages] == 0)]
+        if len(unowned):
+            self._numbers[self._held - len(unowned) : self._held] = unowned
+            self._held -= len(unowned)
+            self._free(unowned)
