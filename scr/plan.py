@@ -53,7 +53,9 @@ def make_plan(match: Match, bounds: Bounds, settings: Settings) -> Plan:
     if not spans:
         return Plan(reason=Reason.EVICTED)
 
-    moved = _split([span for span in spans if span.shift], record.moves < bounds.max_moves, settings)
+    moved = _split(
+        [span for span in spans if span.shift], record.moves < bounds.max_moves, settings
+    )
     unmoved = [span for span in spans if not span.shift]
     if not moved and not unmoved:
         return Plan(reason=Reason.MOVE_LIMIT)

@@ -64,7 +64,9 @@ def compare(record: Record, prompt: Tokens, min_run: int) -> Match:
     """
     common = common_prefix(record.tokens, prompt)
     runs = find_runs(record.tokens[common:], prompt[common:], min_run)
-    return Match(record, common, [Span(r.source + common, r.target + common, r.length) for r in runs])
+    return Match(
+        record, common, [Span(r.source + common, r.target + common, r.length) for r in runs]
+    )
 
 
 def best_match(

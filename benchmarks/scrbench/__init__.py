@@ -1,0 +1,1 @@
+"""What the benchmarks and the tests share. Not part of the installed package."""

@@ -1,0 +1,98 @@
+"""A small client for SGLang's `/generate`."""
+
+import os
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import httpx
+import orjson
+
+from scr.report import Report
+
+
+class RequestError(RuntimeError):
+    pass
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    tokens: list[int]
+    meta: dict[str, Any]
+    first_token_seconds: float = 0
+    seconds: float = 0
+
+    @property
+    def report(self) -> Report:
+        """The server's report; from a server without the plugin, its prefix hit."""
+        if "scr" in self.meta:
+            return Report.from_json(self.meta["scr"])
+        return Report(self.meta["prompt_tokens"], self.meta["cached_tokens"], (), None)
+
+
+class Client:
+    def __init__(self, url: str, api_key: str | None = None) -> None:
+        api_key = api_key or os.environ.get("SGLANG_API_KEY")
+        self.http = httpx.Client(
+            base_url=url.rstrip("/").removesuffix("/v1"),
+            headers={"Authorization": f"Bearer {api_key}"} if api_key else {},
+            timeout=httpx.Timeout(3600, connect=10),
+            # SGLang closes a connection after five idle seconds.
+            limits=httpx.Limits(max_connections=None, keepalive_expiry=2),
+            trust_env=False,
+        )
+
+    def post(self, route: str, **body: Any) -> httpx.Response:
+        return _checked(self.http.post(route, json=body))
+
+    def info(self) -> Any:
+        return _checked(self.http.get("/server_info")).json()
+
+    def usage(self) -> dict[str, int]:
+        """Sessions and their slots, over all replicas."""
+        states = [state["scr"] for state in self.info()["internal_states"]]
+        return {key: sum(state[key] for state in states) for key in states[0]}
+
+    def flush(self) -> None:
+        self.post("/flush_cache?timeout=60")
+
+    def generate(self, prompt: Sequence[int], new_tokens: int = 4, **fields: Any) -> Reply:
+        """A greedy reply, with the five best logprobs of each token unless told otherwise."""
+        (reply,) = self.samples(prompt, new_tokens, 1, **fields)
+        return reply
+
+    def samples(self, prompt: Sequence[int], new_tokens: int, n: int, **fields: Any) -> list[Reply]:
+        fields = {"return_logprob": True, "top_logprobs_num": 5, **fields}
+        body = request_body(prompt, new_tokens, **fields)
+        body["sampling_params"]["n"] = n
+        outputs = self.post("/generate", **body).json()
+        return [Reply(o["output_ids"], o["meta_info"]) for o in (outputs if n > 1 else [outputs])]
+
+    def timed(self, prompt: Sequence[int], new_tokens: int, **fields: Any) -> Reply:
+        """A greedy reply, streamed so that its first token can be timed."""
+        content = orjson.dumps(request_body(prompt, new_tokens, stream=True, **fields))
+        headers = {"Content-Type": "application/json"}
+        started, first, last = time.perf_counter(), 0.0, ""
+        with self.http.stream("POST", "/generate", content=content, headers=headers) as response:
+            for line in _checked(response).iter_lines():
+                if line.startswith("data: {"):
+                    first, last = first or time.perf_counter(), line
+        seconds = time.perf_counter() - started
+        output = orjson.loads(last.removeprefix("data: ") or '{"error": "no output"}')
+        if "error" in output:
+            raise RequestError(f"/generate: {output['error']}")
+        return Reply(output["output_ids"], output["meta_info"], first - started, seconds)
+
+
+def request_body(prompt: Sequence[int], new_tokens: int, **fields: Any) -> dict[str, Any]:
+    params = {"temperature": 0, "max_new_tokens": new_tokens, "ignore_eos": True}
+    params |= fields.pop("sampling_params", {})
+    return {"input_ids": list(prompt), "sampling_params": params, **fields}
+
+
+def _checked(response: httpx.Response) -> httpx.Response:
+    if not response.is_success:
+        response.read()
+        raise RequestError(f"{response.url.path}: {response.status_code} {response.text[:500]}")
+    return response

@@ -1,0 +1,3 @@
+from scr_sglang.launch import main
+
+main()

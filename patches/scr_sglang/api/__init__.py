@@ -1,0 +1,1 @@
+"""The HTTP process: sessions and options in, reports out."""

@@ -1,0 +1,1 @@
+"""The portable CPU mode: real SGLang with no GPU and no AMX."""

@@ -1,0 +1,97 @@
+"""Attention on a CPU whose cost follows the queries.
+
+SGLang's `torch_native` pads the queries to the whole sequence, so that no cache saves it work.
+"""
+
+from itertools import groupby
+from typing import Any
+
+import torch
+from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
+from torch.nn.functional import scaled_dot_product_attention
+
+from scr.spans import Gap
+
+# Unlike the public function, this also returns the log of each softmax's denominator.
+_flash_attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+
+
+class CpuAttention(TorchNativeAttnBackend):
+    def __init__(self, model_runner: Any) -> None:
+        super().__init__(model_runner)
+        if getattr(model_runner.model_config.hf_text_config, "attn_logit_softcapping", None):
+            raise ValueError("The portable CPU mode does not support attention logit capping.")
+        self._rows: list[tuple[torch.Tensor, list[Gap]]] = []
+
+    def init_forward_metadata(self, forward_batch: Any) -> None:
+        """Find each row's slots, and the positions whose queries attend to them."""
+        super().init_forward_metadata(forward_batch)
+        ends = forward_batch.seq_lens.tolist()
+        starts = forward_batch.extend_prefix_lens_cpu or [end - 1 for end in ends]
+        sequences = zip(forward_batch.req_pool_indices.tolist(), starts, ends, strict=True)
+        self._rows = []
+        for row, group in groupby(sequences, key=lambda sequence: sequence[0]):
+            queries = [(start, end) for _, start, end in group]
+            slots = self.req_to_token_pool.req_to_token[row, : queries[-1][1]]
+            self._rows.append((slots, queries))
+
+    def _run_sdpa_forward_extend(
+        self,
+        query: torch.Tensor,  # [tokens, heads, size], as is `output`
+        output: torch.Tensor,
+        k_cache: torch.Tensor,  # [slots, KV heads, size], as is `v_cache`
+        v_cache: torch.Tensor,
+        *_: Any,
+        scaling: float,
+        sliding_window_size: int | None = None,
+        **__: Any,
+    ) -> torch.Tensor:
+        window = sliding_window_size if sliding_window_size and sliding_window_size > 0 else None
+        done = 0
+        for slots, queries in self._rows:
+            keys, values = (_gather(cache, slots, query.dtype) for cache in (k_cache, v_cache))
+            for start, end in queries:
+                part = slice(done, done + end - start)
+                first = 0 if window is None else max(start - window, 0)
+                seen = keys[:, :, first:end], values[:, :, first:end]
+                output[part] = _attend(query[part], *seen, scaling, window)
+                done = part.stop
+        return output
+
+    _run_sdpa_forward_decode = _run_sdpa_forward_extend
+
+
+def _gather(cache: torch.Tensor, slots: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """`[1, KV heads, tokens, size]`."""
+    return cache.index_select(0, slots).to(dtype).transpose(0, 1)[None]
+
+
+def _attend(
+    query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scale: float, window: int | None
+) -> torch.Tensor:
+    """Causal attention of the last `len(query)` positions. Returns `[tokens, heads, size]`."""
+    count, heads, size = query.shape
+    kv_heads, prefix = keys.shape[1], keys.shape[2] - count
+    if count == 1:  # Heads that share keys become one longer query.
+        grouped = query.view(1, kv_heads, -1, size)
+        return scaled_dot_product_attention(grouped, keys, values, scale=scale).reshape(
+            1, heads, -1
+        )
+
+    query = query.transpose(0, 1)[None]
+    if window is not None or values.shape[-1] != size:
+        mask = torch.ones(count, prefix + count, dtype=torch.bool).tril(prefix)
+        mask = mask if window is None else mask.triu(prefix - window)
+        out = scaled_dot_product_attention(query, keys, values, mask, scale=scale, enable_gqa=True)
+        return out[0].transpose(0, 1)
+
+    # A mask would slow the kernel, so attend to the new tokens and to the prefix apart.
+    new = keys[:, :, prefix:], values[:, :, prefix:]
+    out, weight = _flash_attention(query, *new, is_causal=True, scale=scale)
+    if prefix:
+        grouped = query.reshape(1, kv_heads, -1, size)
+        old = keys[:, :, :prefix], values[:, :, :prefix]
+        old_out, old_weight = _flash_attention(grouped, *old, scale=scale)
+        share = torch.sigmoid(old_weight.reshape(weight.shape) - weight)[..., None]
+        out = out.lerp(old_out.reshape(out.shape), share.to(out.dtype))
+    return out[0].transpose(0, 1)

@@ -1,0 +1,64 @@
+"""Switch the CPU mode on. `enter` must run before SGLang is imported."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+ATTENTION_BACKEND = "scr_cpu"
+
+_MARKER = "SCR_CPU_MODE"
+_STAND_INS = str(Path(__file__).parent / "standins")
+_FLAGS = {
+    "--device": "cpu",
+    "--dtype": "float32",
+    "--attention-backend": ATTENTION_BACKEND,
+    "--sampling-backend": "pytorch",
+    "--lora-backend": "torch_native",
+    # SGLang lowers the second to what the first leaves room for.
+    "--mem-fraction-static": "0.6",
+    "--max-total-tokens": "65536",
+    "--sleep-on-idle": "",
+}
+
+
+def wanted(device: str | None) -> bool:
+    if device is not None:
+        return device == "cpu"
+    import torch
+
+    return torch.cuda.device_count() == 0
+
+
+def active() -> bool:
+    return _MARKER in os.environ
+
+
+def enter(ranks: int) -> dict[str, str]:
+    """Prepare this process and its children. Returns the defaults for SGLang's flags."""
+    os.environ[_MARKER] = os.environ["SGLANG_USE_CPU_ENGINE"] = "1"
+    os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")  # Compiling needs a C++ toolchain.
+    sys.path.insert(0, _STAND_INS)  # Spawned children inherit the path.
+    if ranks > 1:
+        cores = sorted(os.sched_getaffinity(0))
+        share = max(len(cores) // ranks, 1)
+        groups = [[cores[(r * share + i) % len(cores)] for i in range(share)] for r in range(ranks)]
+        bind = "|".join(",".join(map(str, group)) for group in groups)
+        os.environ.setdefault("SGLANG_CPU_OMP_THREADS_BIND", bind)
+        os.environ.setdefault("OMP_NUM_THREADS", str(share))
+        # NCCL loads without a GPU and then fails; SGLang does without if it cannot load it.
+        os.environ.setdefault("SGLANG_NCCL_SO_PATH", os.devnull)
+    return dict(_FLAGS)
+
+
+def register_attention() -> None:
+    from sglang.srt.arg_groups.choices import add_attention_backend_choices
+    from sglang.srt.layers.attention.attention_registry import register_attention_backend
+
+    def create(model_runner: Any) -> Any:
+        from scr_sglang.cpu.attention import CpuAttention
+
+        return CpuAttention(model_runner)
+
+    add_attention_backend_choices([ATTENTION_BACKEND])
+    register_attention_backend(ATTENTION_BACKEND)(create)

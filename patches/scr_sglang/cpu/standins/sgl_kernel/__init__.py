@@ -1,0 +1,37 @@
+"""Stands in for SGLang's kernel package, which cannot be imported without a CUDA driver.
+
+Any name can be imported from it or from a submodule. Calling one is an error.
+"""
+
+import sys
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any, NoReturn
+
+
+def __getattr__(name: str) -> Callable[..., NoReturn]:
+    if name.startswith("__"):
+        raise AttributeError(name)
+
+    def missing(*args: Any, **kwargs: Any) -> NoReturn:
+        raise NotImplementedError(f"The portable CPU mode has no kernel {name}; this needs a GPU.")
+
+    return missing
+
+
+class _Submodules:
+    def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
+        # SGLang has a fallback for `scalar_type`, which it takes if the import fails.
+        if name.startswith("sgl_kernel.") and name != "sgl_kernel.scalar_type":
+            return ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
+        return None
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        vars(module)["__getattr__"] = __getattr__
+
+
+sys.meta_path.append(_Submodules())

@@ -1,0 +1,105 @@
+"""Every place where the plugin enters SGLang, and why."""
+
+import pkgutil
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+from scr_sglang import compat
+from scr_sglang.support import UnsupportedError
+
+BEFORE, AFTER, AROUND = HookType.BEFORE, HookType.AFTER, HookType.AROUND
+
+
+@dataclass(frozen=True, slots=True)
+class Hook:
+    role: str  # The SGLang process that needs it.
+    target: str
+    kind: HookType
+    handler: str  # `module:function` under this package, imported only in that process.
+    reason: str
+
+
+def table() -> list[Hook]:
+    """In the order in which a request meets them, then those around the server's life."""
+    tokenizer = "managers.tokenizer_manager.TokenizerManager"
+    scheduler = "managers.scheduler.Scheduler"
+    parts = "managers.scheduler_components"
+    adder = compat.prefill_adder()
+    # fmt: off
+    rows = [
+        ("tokenizer", "entrypoints.http_server.ORJSONRequest.json", AROUND,
+         "api.requests:read_body", "take the session id and the options out of the body"),
+        ("tokenizer", f"{tokenizer}._create_tokenized_object", AFTER,
+         "api.requests:issue_ticket", "send them to the scheduler, and pick the replica"),
+        ("scheduler", f"{scheduler}._create_generation_req", AROUND,
+         "lifecycle:open_turn", "find the session"),
+        ("scheduler", f"{adder}.add_one_req", AROUND,
+         "admission:add_one_req", "plan, pin the sources, and charge only for the gaps"),
+        ("scheduler", f"{adder}.add_chunked_req", AROUND,
+         "admission:add_chunked_req", "charge later chunks only for their gaps"),
+        ("scheduler", "managers.schedule_batch.ScheduleBatch.prepare_for_extend", AFTER,
+         "splice:shrink", "cut the batch down to its gaps"),
+        ("scheduler", "managers.tp_worker.TpModelWorker.forward_batch_generation", AROUND,
+         "forward:run", "relocate on the forward stream, just before the model runs"),
+        ("scheduler", "model_executor.forward_batch_info.ForwardBatch.init_new", AFTER,
+         "forward:set_positions", "give the gaps their own positions"),
+        ("scheduler",
+         "model_executor.runner.prefill_cuda_graph_runner.PrefillCudaGraphRunner.can_run_graph",
+         AROUND, "forward:can_run_graph", "a captured graph knows nothing of gaps"),
+        ("scheduler",
+         f"{parts}.output_streamer.SchedulerOutputStreamer.is_request_level_customized_info_key",
+         AFTER, "lifecycle:is_report_key", "a report belongs to the request, not to a token"),
+        ("tokenizer", f"{tokenizer}._wait_one_response", AFTER,
+         "api.requests:attach_report", "put the report into the response"),
+
+        ("scheduler", f"{scheduler}.init_all_attention_backends", AFTER,
+         "lifecycle:prepare_attention", "check the backend and make room for gaps, before graphs"),
+        ("scheduler", f"{scheduler}.__init__", AFTER,
+         "lifecycle:start", "run the self-check before the server reports ready"),
+        ("scheduler", f"{scheduler}.get_init_info", AFTER,
+         "lifecycle:add_settings", "show the settings in /server_info"),
+        ("scheduler", f"{scheduler}.get_internal_state", AFTER,
+         "lifecycle:add_usage", "show sessions and slots in /server_info"),
+        ("scheduler", f"{scheduler}.close_session", AROUND,
+         "lifecycle:close_session", "let /close_session free a session"),
+        ("scheduler", f"{parts}.weight_updater.SchedulerWeightUpdaterManager._observe_weight_load",
+         BEFORE, "lifecycle:forget_old_weights", "a weight update can skip the cache flush"),
+        ("scheduler", f"{parts}.pool_stats_observer.SchedulerPoolStatsObserver.session_held_tokens",
+         AFTER, "lifecycle:add_pinned_tokens", "count pinned slots in SGLang's leak check"),
+    ]
+    # fmt: on
+    return [Hook(role, f"sglang.srt.{target}", *rest) for role, target, *rest in rows]  # type: ignore[arg-type]
+
+
+def attention_table(backend: type) -> list[Hook]:
+    """The hooks on the class of the attention backend that prefills."""
+    name = f"{backend.__module__}.{backend.__qualname__}"
+    reason = "attention sees each gap as a sequence of its own"
+    return [
+        Hook("scheduler", f"{name}.{method}", AROUND, f"gap_view:{method}", reason)
+        for method in ("init_forward_metadata", "forward_extend")
+    ]
+
+
+def install(hooks: Iterable[Hook]) -> None:
+    """Apply `hooks`, once per process. SGLang only logs a hook that fails, so this checks."""
+    hooks = list(hooks)
+    # Import every handler first: that may import modules that register hooks of their own.
+    handlers = [pkgutil.resolve_name(f"scr_sglang.{hook.handler}") for hook in hooks]
+    for hook, handler in zip(hooks, handlers, strict=True):
+        if all(handler is not known for _, known, _ in HookRegistry._hooks[hook.target]):
+            # Applying again wraps what is there, so another plugin's hook must not be repeated.
+            if hook.target in HookRegistry._patched:
+                HookRegistry._patched.discard(hook.target)
+                HookRegistry._hooks[hook.target].clear()
+            HookRegistry.register(hook.target, handler, hook.kind)
+    HookRegistry.apply_hooks()
+    for hook in hooks:
+        if hook.target not in HookRegistry._patched:
+            raise UnsupportedError(
+                f"SGLang {compat.VERSION}",
+                f"{hook.target} could not be hooked ({hook.reason}); "
+                f"install one of {', '.join(compat.TESTED_VERSIONS)}",
+            )

@@ -1,0 +1,94 @@
+"""`scr serve`: fill in SGLang's flags and start its server."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import yaml
+
+from scr.cli import DEFAULT_MODEL, serve_parser
+from scr.config import InvalidInputError, Settings, env_name
+from scr_sglang.cpu import mode as cpu_mode
+from scr_sglang.plugin import BACKEND
+
+_ALIASES = {
+    "--model-path": ("--model",),
+    "--tp-size": ("--tensor-parallel-size", "--tp"),
+    "--dp-size": ("--data-parallel-size", "--dp"),
+}
+_READ = (*_ALIASES, "--config", "--device", "--radix-cache-backend")
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    flags = prepare(sys.argv[1:] if argv is None else argv)
+    serve(flags)
+
+
+def prepare(argv: Sequence[str]) -> list[str]:
+    """Set this process's environment, and return the flags for SGLang. Imports no SGLang."""
+    parser = serve_parser()
+    own, flags = parser.parse_known_args(argv)
+    if unknown := [flag for flag in flags if flag.startswith("--scr-")]:
+        parser.error(f"unknown flag {unknown[0]}")
+    if flags and not flags[0].startswith("-"):
+        flags.insert(0, "--model-path")
+    for name in Settings.model_fields:
+        if (value := getattr(own, name)) is not None:
+            os.environ[env_name(name)] = value
+    try:
+        Settings.from_env()
+        given = _given(flags)
+    except InvalidInputError as error:
+        parser.error(str(error))
+    if given.get("--radix-cache-backend", BACKEND) != BACKEND and not own.disable:
+        parser.error("--radix-cache-backend selects another cache: drop it, or add --scr-disable")
+
+    defaults = {"--model-path": DEFAULT_MODEL, "--enable-cache-report": ""}
+    if not own.disable:
+        defaults["--radix-cache-backend"] = BACKEND
+    if cpu_mode.wanted(given.get("--device")):
+        print("scr: no GPU in use, so this is the portable CPU mode.", file=sys.stderr)
+        ranks = int(given.get("--tp-size", 1)) * int(given.get("--dp-size", 1))
+        defaults |= cpu_mode.enter(ranks)
+    # Ours go first, so that SGLang lets an abbreviated flag of the user's win.
+    added = [word for item in defaults.items() if item[0] not in given for word in item if word]
+    return added + flags
+
+
+def serve(flags: list[str]) -> None:
+    from sglang.launch_server import run_server
+    from sglang.srt.plugins import load_plugins
+    from sglang.srt.server_args import prepare_server_args
+    from sglang.srt.utils import kill_process_tree
+
+    load_plugins()
+    try:
+        run_server(prepare_server_args(flags))
+    except InvalidInputError as error:
+        sys.exit(f"scr: {error}")
+    finally:
+        kill_process_tree(os.getpid(), include_parent=False)
+
+
+def _given(flags: list[str]) -> dict[str, str]:
+    """The SGLang flags that the user set, with the values of those in `_READ`."""
+    parser = argparse.ArgumentParser(prog="scr serve", add_help=False, allow_abbrev=False)
+    for flag in _READ:
+        kind = int if flag.endswith("-size") else str
+        parser.add_argument(flag, *_ALIASES.get(flag, ()), dest=flag, type=kind)
+    read, rest = parser.parse_known_args(flags)
+    given = {flag.partition("=")[0]: "" for flag in rest if flag.startswith("--")}
+    given |= {flag: str(value) for flag, value in vars(read).items() if value is not None}
+    if "--config" not in given:
+        return given
+    try:
+        config = yaml.safe_load(Path(given["--config"]).read_bytes()) or {}
+    except (OSError, yaml.YAMLError) as error:
+        raise InvalidInputError(f"--config: {error}") from None
+    if not isinstance(config, dict):
+        raise InvalidInputError("--config: the file must map flag names to values")
+    canonical = {alias: flag for flag, aliases in _ALIASES.items() for alias in aliases}
+    named = {"--" + str(key).replace("_", "-"): str(value) for key, value in config.items()}
+    return {canonical.get(flag, flag): value for flag, value in named.items()} | given

@@ -1,0 +1,84 @@
+"""The scheduler's hooks outside the prefill: start, arrivals, control messages."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from sglang.srt.runtime_context import get_context
+
+from scr.flops import FlopModel
+from scr.report import Reason
+from scr.sessions import SessionKey
+from scr_sglang import gap_view, hooks, support
+from scr_sglang.selfcheck import set_up_relocation
+from scr_sglang.ticket import take_ticket
+from scr_sglang.turn import REPORT_KEY, Turn
+
+
+def prepare_attention(_: None, scheduler: Any) -> None:
+    runner = scheduler.tp_worker.model_runner
+    support.check_model(runner)
+    support.check_attention_backend(runner.prefill_attention_backend_str)
+    backend = gap_view.prefill_backend(runner)
+    gap_view.make_room(backend)
+    hooks.install(hooks.attention_table(type(backend)))
+
+
+def start(_: None, scheduler: Any, *args: Any, **kwargs: Any) -> None:
+    flags = get_context().resolved_server_args_dict()
+    support.check_flags(flags)  # Again, since loading a model may have changed them.
+    set_up_relocation(scheduler)
+    cache = scheduler.tree_cache
+    cache.observer.flops = FlopModel.from_config(scheduler.model_config.hf_text_config.to_dict())
+    if scheduler.metrics_reporter.is_stats_logging_rank:
+        cache.observer.log_requests = cache.settings.log_requests
+        if flags["enable_metrics"]:
+            cache.observer.export(scheduler.metrics_collector.labels)
+
+
+def open_turn(
+    original: Callable[..., Any], scheduler: Any, received: Any, *args: Any, **kwargs: Any
+) -> Any:
+    ticket = take_ticket(received.sampling_params)
+    req = original(scheduler, received, *args, **kwargs)
+    cache = scheduler.tree_cache
+    if ticket is None:
+        req.scr_turn = Turn(cache.settings, None, exact=False, reason=Reason.NO_SESSION)
+        return req
+    options = ticket.options
+    key = SessionKey(ticket.session_id, req.cache_salt, req.extra_key, req.lora_id)
+    session = cache.store.join(key, ticket.issued, fresh=options.exact)
+    req.scr_turn = Turn(options.override(cache.settings), session, options.exact)
+    return req
+
+
+def is_report_key(result: bool, streamer: Any, key: str) -> bool:
+    return result or key == REPORT_KEY
+
+
+def close_session(original: Callable[..., None], scheduler: Any, received: Any) -> None:
+    scheduler.tree_cache.end_sessions(received.session_id)
+    # SGLang logs an id that is not one of its own sessions, unescaped.
+    if received.session_id in scheduler.session_controller:
+        original(scheduler, received)
+
+
+def forget_old_weights(updater: Any, *args: Any, **kwargs: Any) -> None:
+    updater.scheduler.tree_cache.end_sessions()
+
+
+def add_pinned_tokens(tokens: int, observer: Any) -> int:
+    return int(tokens + observer.tree_cache.observer.usage()["pinned_slots"])
+
+
+def add_settings(info: dict[str, Any], scheduler: Any) -> None:
+    cache = scheduler.tree_cache
+    info["scr"] = {
+        **cache.settings.model_dump(),
+        "max_moves": cache.max_moves,
+        "flops": dataclasses.asdict(cache.observer.flops),
+    }
+
+
+def add_usage(output: Any, scheduler: Any, received: Any) -> None:
+    output.internal_state["scr"] = scheduler.tree_cache.observer.usage()

@@ -1,0 +1,103 @@
+"""Prometheus metrics and the optional log line. Neither holds any text that a client sent."""
+
+import hashlib
+import logging
+from collections.abc import Mapping
+
+from scr.flops import FlopModel
+from scr.sessions import SessionStore
+from scr_sglang.turn import Turn
+
+logger = logging.getLogger(__name__)
+
+_DIFF_BUCKETS = (1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3)
+
+
+class Observer:
+    """Silent until told otherwise, since only one rank of a replica may count."""
+
+    flops: FlopModel
+
+    def __init__(self, store: SessionStore, page_size: int) -> None:
+        self._store = store
+        self._page_size = page_size
+        self._metrics: _Metrics | None = None
+        self.log_requests = False
+
+    def export(self, labels: Mapping[str, str]) -> None:
+        self._metrics = _Metrics(labels)
+        self.usage_changed()
+
+    def usage(self) -> dict[str, int]:
+        ledger = self._store.ledger
+        return {
+            "sessions": len(self._store),
+            "idle_slots": ledger.idle * self._page_size,
+            "pinned_slots": ledger.pinned * self._page_size,
+        }
+
+    def usage_changed(self) -> None:
+        if (metrics := self._metrics) is not None:
+            usage = self.usage()
+            metrics.sessions.labels(*metrics.labels).set(usage["sessions"])
+            for state in ("idle", "pinned"):
+                metrics.slots.labels(*metrics.labels, state).set(usage[f"{state}_slots"])
+
+    def admitted(self, turn: Turn) -> None:
+        report = turn.report
+        assert report is not None
+        if self.log_requests:
+            session = turn.session and turn.session.key.session_id.encode(errors="replace")
+            logger.info(
+                "scr session=%s prefix=%d reused=%d computed=%d spans=%d reason=%s diff_ms=%.2f",
+                hashlib.sha256(session).hexdigest()[:12] if session else "-",
+                report.prefix_tokens,
+                report.reused_tokens,
+                report.computed_tokens,
+                len(report.spans),
+                report.reason or "-",
+                turn.diff_seconds * 1000,
+            )
+        if (metrics := self._metrics) is None:
+            return
+        labels = metrics.labels
+        metrics.tokens.labels(*labels, "prefix").inc(report.prefix_tokens)
+        metrics.tokens.labels(*labels, "reused").inc(report.reused_tokens)
+        metrics.tokens.labels(*labels, "computed").inc(report.computed_tokens)
+        if report.reason is None:
+            metrics.reusing.labels(*labels).inc()
+            metrics.flops.labels(*labels).inc(self.flops.saved(report))
+        else:
+            metrics.fallbacks.labels(*labels, report.reason.value).inc()
+        if turn.match is not None:
+            metrics.diff.labels(*labels).observe(turn.diff_seconds)
+        self.usage_changed()
+
+
+class _Metrics:
+    def __init__(self, labels: Mapping[str, str]) -> None:
+        # SGLang must have set up the multiprocess directory before this import.
+        from prometheus_client import Counter, Gauge, Histogram
+
+        self.labels = tuple(labels.values())
+        names = list(labels)
+        self.tokens = Counter(
+            "sglang:scr_prompt_tokens", "Prompt tokens, by where they came from.", [*names, "kind"]
+        )
+        self.flops = Counter("sglang:scr_flops_saved", "Modelled FLOPs of the spans reused.", names)
+        self.reusing = Counter("sglang:scr_reusing_requests", "Requests that reused a span.", names)
+        self.fallbacks = Counter(
+            "sglang:scr_fallbacks", "Requests that reused no span.", [*names, "reason"]
+        )
+        self.sessions = Gauge(
+            "sglang:scr_sessions", "Sessions known.", names, multiprocess_mode="mostrecent"
+        )
+        self.slots = Gauge(
+            "sglang:scr_slots",
+            "KV slots that sessions hold.",
+            [*names, "state"],
+            multiprocess_mode="mostrecent",
+        )
+        self.diff = Histogram(
+            "sglang:scr_diff_seconds", "Time to diff a request.", names, buckets=_DIFF_BUCKETS
+        )

@@ -1,0 +1,42 @@
+"""The device side of the page ledger: where in SGLang's pool each session page is."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from scr.slots import PageLedger, Pages
+
+
+def upload(values: NDArray[Any], device: torch.device | str) -> torch.Tensor:
+    """Copy to the device without waiting for it."""
+    host = torch.from_numpy(np.ascontiguousarray(values))
+    if torch.device(device).type == "cpu":
+        return host
+    return host.pin_memory().to(device, non_blocking=True)
+
+
+class PageTable:
+    def __init__(self, allocator: Any) -> None:
+        self._allocator = allocator
+        self._size: int = allocator.page_size
+        self.ledger = PageLedger(allocator.size // self._size, self._free)
+        self._first_slots = torch.zeros(
+            self.ledger.capacity, dtype=torch.int64, device=allocator.device
+        )
+        self._offsets = torch.arange(self._size, device=allocator.device)
+
+    def adopt(self, slots: torch.Tensor) -> Pages:
+        """Take the pages of `slots`, which start on a page boundary, from a request."""
+        first_slots = slots[:: self._size].to(torch.int64)
+        pages = self.ledger.adopt(len(first_slots))
+        self._first_slots[upload(pages, slots.device)] = first_slots
+        return pages
+
+    def slots(self, pages: Pages) -> torch.Tensor:
+        first_slots = self._first_slots[upload(pages, self._first_slots.device)]
+        return (first_slots[:, None] + self._offsets).flatten()
+
+    def _free(self, pages: Pages) -> None:
+        self._allocator.free_segment(self.slots(pages), start_pos=0)

@@ -1,0 +1,42 @@
+"""The entry point that SGLang loads in each of its processes.
+
+Plugins load before flags are parsed, so `register` only waits for a process to publish them.
+Unless they select this backend, nothing else is touched.
+"""
+
+from typing import Any
+
+from scr.config import Settings
+from scr_sglang.cpu import mode as cpu_mode
+
+BACKEND = "scr"
+
+
+def register() -> None:
+    from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+    HookRegistry.register("sglang.srt.runtime_context.publish", _activate, HookType.AFTER)
+    if cpu_mode.active():
+        cpu_mode.register_attention()
+
+
+def _activate(context: Any, server_args: Any, *, role: str, **_: Any) -> None:
+    if server_args.radix_cache_backend != BACKEND or role not in ("tokenizer", "scheduler"):
+        return
+    from scr_sglang import hooks, support
+
+    Settings.from_env()
+    support.check_flags(context.resolved_server_args_dict())
+    hooks.install(hook for hook in hooks.table() if hook.role == role)
+    if role == "tokenizer":
+        from scr_sglang.api.middleware import install_middleware
+
+        support.warn_if_untested()
+        install_middleware()
+    else:
+        from sglang.srt.mem_cache import registry
+
+        from scr_sglang.cache import create_cache
+
+        if BACKEND not in registry.registered_radix_cache_backends():
+            registry.register_radix_cache_backend(BACKEND, create_cache)

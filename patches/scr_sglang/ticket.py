@@ -1,0 +1,39 @@
+"""What the HTTP process tells the scheduler about a request that has a session.
+
+SGLang's messages have fixed fields, so a ticket travels among the custom sampling parameters.
+"""
+
+from typing import Any
+
+from pydantic import BaseModel
+
+from scr.config import Options
+
+_KEY = "__scr__"
+
+
+class Ticket(BaseModel):
+    session_id: str
+    options: Options
+    issued: float  # The HTTP process's clock, so that all ranks expire sessions alike.
+
+
+def put_ticket(sampling_params: Any, ticket: Ticket | None) -> None:
+    """Attach `ticket`, in place of anything that the client sent under its key."""
+    _pop(sampling_params)
+    if ticket is not None:
+        others = sampling_params.custom_params or {}
+        sampling_params.custom_params = {**others, _KEY: ticket.model_dump_json()}
+
+
+def take_ticket(sampling_params: Any) -> Ticket | None:
+    text = _pop(sampling_params)
+    return None if text is None else Ticket.model_validate_json(text)
+
+
+def _pop(sampling_params: Any) -> Any:
+    params = sampling_params.custom_params
+    if not isinstance(params, dict) or _KEY not in params:
+        return None
+    sampling_params.custom_params = {k: v for k, v in params.items() if k != _KEY} or None
+    return params[_KEY]

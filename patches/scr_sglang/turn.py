@@ -1,0 +1,51 @@
+"""The plugin's state for one request."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from scr.config import Settings
+from scr.records import Match, Record
+from scr.report import Reason, Report
+from scr.sessions import Lease, Session
+from scr.spans import Tokens
+
+REPORT_KEY = "scr"
+
+
+@dataclass(eq=False, slots=True)
+class Turn:
+    settings: Settings  # The server's, with the request's options applied.
+    session: Session | None
+    exact: bool
+
+    # While it waits. It is planned again in every round, but each record is diffed once.
+    prompt: Tokens | None = None
+    matches: dict[Record, Match] = field(default_factory=dict)
+    diff_seconds: float = 0
+
+    # From admission to release. There is a lease exactly if there are spans.
+    match: Match | None = None
+    reason: Reason | None = None
+    prefix_len: int = 0
+    lease: Lease | None = None
+    tree_slots: torch.Tensor | None = None  # Of the record's exact part, until it is relocated.
+    tree_lock: Any = None
+    prefilled: bool = False
+
+    # These outlive a retraction.
+    report: Report | None = None
+    kept: Record | None = None
+
+
+def turn_of(req: Any) -> Turn | None:
+    """`None` for requests that no client's generation call made."""
+    return getattr(req, "scr_turn", None)
+
+
+def tokens_of(req: Any) -> Tokens:
+    """The prompt and all that was generated so far."""
+    parts = [np.asarray(req.origin_input_ids), np.asarray(req.output_ids)]
+    return np.concatenate(parts, dtype=np.int32, casting="unsafe")

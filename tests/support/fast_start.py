@@ -1,0 +1,46 @@
+"""`scr serve` in seconds: import SGLang once, and fork instead of spawning.
+
+Forking would hide a plugin that fails to load in a spawned child, so some tests start normally.
+"""
+
+import importlib
+import importlib.util
+import multiprocessing
+import os
+import pkgutil
+import sys
+from pathlib import Path
+
+from scr_sglang import launch
+from scr_sglang.cpu import mode
+
+MODELS = ("llama", "mistral", "qwen2", "qwen3", "gemma3", "gpt2", "deepseek_v2", "transformers")
+
+
+def import_sglang():
+    mode.enter(1)
+    folder = Path(importlib.util.find_spec("sglang").origin).parent / "srt" / "models"
+    names = [module.name for module in pkgutil.iter_modules([folder])]
+    unused = [name for name in names if not name.startswith(MODELS) or "_vl" in name]
+    os.environ["SGLANG_DISABLED_MODEL_ARCHS"] = ",".join(unused)
+    for name in ("entrypoints.http_server", "managers.scheduler", "models.registry"):
+        importlib.import_module(f"sglang.srt.{name}")
+
+
+def serve(flags, env, log):
+    if log is not None:
+        os.setsid()
+        file = os.open(log, os.O_WRONLY | os.O_APPEND)
+        os.dup2(file, 1)
+        os.dup2(file, 2)
+    os.environ.update(env)
+    multiprocessing.set_start_method("fork", force=True)
+    multiprocessing.set_start_method = lambda *args, **kwargs: None
+    if patch := os.environ.get("TEST_PATCH"):
+        pkgutil.resolve_name(patch)()
+    launch.main(flags)
+
+
+if __name__ == "__main__":
+    import_sglang()
+    serve(sys.argv[1:], {}, None)

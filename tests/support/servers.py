@@ -1,0 +1,123 @@
+"""Real servers for the tests, each with SGLang's strict memory checks on."""
+
+import multiprocessing
+import os
+import sys
+import uuid
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from scrbench import server as servers
+from scrbench import tiny
+from scrbench.client import Client
+from scrbench.edits import Editor
+from scrbench.oracle import Oracle, SessionOracle
+from support import fast_start
+
+ROOT = Path(__file__).parents[2]
+
+
+def fork(flags, env, log):
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["support.preload"])
+    process = context.Process(target=fast_start.serve, args=(flags, dict(env), log))
+    process.start()
+    return process.pid
+
+
+class Lab:
+    """Builds checkpoints and starts servers, on the CPU or with `--gpu-backend` on a GPU."""
+
+    def __init__(self, folder, gpu_backend):
+        self.folder, self.gpu_backend = folder, gpu_backend
+        # GPU kernels take no float32, and float16 rounds a logprob by about this much.
+        self.tolerance = 5e-2 if gpu_backend else 1e-3
+        paths = [ROOT / "tests", ROOT / "benchmarks", os.environ.get("PYTHONPATH")]
+        os.environ["PYTHONPATH"] = os.pathsep.join(str(path) for path in paths if path)
+        self.model = cache(self._model)
+        self.oracle = cache(Oracle)
+
+    def _model(self, family="llama", seed=0):
+        return tiny.build(family, self.folder / f"{family}-{seed}", seed)
+
+    @contextmanager
+    def serve(self, *flags, model=None, env=None, start="fork"):
+        """`start` is "fork", "import" if `env` must precede imports, or "normal"."""
+        model = model or self.model()
+        env = {**servers.STRICT_MEMORY_CHECKS, **(env or {})}
+        base = ["--model-path", model, "--max-total-tokens", 16384, "--max-running-requests", 32]
+        spawn = {
+            "fork": fork,
+            "import": servers.command(sys.executable, "-m", "support.fast_start"),
+            "normal": None,
+        }[start]
+        if self.gpu_backend:
+            base += ["--attention-backend", self.gpu_backend, "--dtype", "float16"]
+            base += ["--mem-fraction-static", 0.2]
+            spawn = None
+        else:
+            base += ["--device", "cpu"]
+        with servers.running([*base, *flags], env, spawn, timeout=600) as server:
+            try:
+                yield Running(self, model, server, Client(server.url))
+                # A leak that SGLang finds once it is idle stops the server.
+                assert Client(server.url).http.get("/health_generate").status_code in (200, 401)
+            except BaseException:
+                print(server.output()[-8000:])
+                raise
+
+
+@dataclass
+class Running:
+    lab: Lab
+    model: Path
+    server: servers.Server
+    client: Client
+
+    @property
+    def oracle(self):
+        return self.lab.oracle(self.model)
+
+    def session(self, **fields):
+        return Conversation(self, {"session_id": uuid.uuid4().hex, **fields})
+
+    def assert_exact(self, prompt, **fields):
+        reply = self.client.generate(prompt, **fields)
+        assert not reply.report.spans
+        assert self.oracle.exact_error(prompt, reply) < self.lab.tolerance
+        return reply
+
+    def run_chain(self, turns, seed=0, size=700, new_tokens=4):
+        """A session of random edits, each checked. Returns the reports."""
+        editor, session = Editor(seed), self.session()
+        session.send(editor.text(size), new_tokens)
+        reports = [
+            session.send(editor.edit(session.tokens, size), new_tokens) for _ in range(turns)
+        ]
+        assert sum(bool(report.spans) for report in reports) >= turns // 2
+        return reports
+
+
+class Conversation:
+    """A session whose every answer is held against the oracle."""
+
+    def __init__(self, running, fields):
+        self.running, self.fields = running, fields
+        self.id = fields["session_id"]
+        self.oracle = SessionOracle(running.oracle, running.lab.tolerance)
+
+    def send(self, prompt, new_tokens=4, **fields):
+        reply = self.running.client.generate(prompt, new_tokens, **{**self.fields, **fields})
+        return self.check(prompt, reply)
+
+    def check(self, prompt, reply):
+        report = reply.report
+        assert report.prompt_tokens == reply.meta["prompt_tokens"] == len(prompt)
+        assert reply.meta["cached_tokens"] == report.prefix_tokens + report.reused_tokens
+        assert report.computed_tokens > 0
+        assert (report.reason is None) == bool(report.spans)
+        assert self.oracle.error(prompt, reply) < self.oracle.tolerance, report
+        self.prompt, self.reply, self.tokens = list(prompt), reply, [*prompt, *reply.tokens]
+        return report
