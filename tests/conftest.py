@@ -62,7 +62,7 @@ def smol(lab):
 
     model = snapshot_download(DEFAULT_MODEL, allow_patterns=["*.json", "*.txt", "*.safetensors"])
     flags = ["--enable-metrics", "--scr-log-requests", "--scr-max-sessions", 500]
-    with lab.serve(*flags, model=model, start="normal") as running:
+    with lab.serve(*flags, model=model, fork=False) as running:
         yield running
 
 

@@ -11,6 +11,8 @@ from scr_kernels.geometry import KVLayers, Moves, rotations
 
 NUM_WARPS = 4
 _TILE_BYTES = 8192  # Of keys, per program: four 16-byte accesses for each thread.
+# A rotation commutes with an fp8 cache's scalar scale, so the kernel need not know it.
+_FP8_MAX = tl.constexpr(448.0)
 _TRITON_DTYPES = {
     torch.float32: tl.float32,
     torch.float16: tl.float16,
@@ -70,19 +72,28 @@ def relocate_kernel(
         both_mask = live & (both < 2 * pairs)
         key = tl.load(old + both, mask=both_mask).to(tl.float32)
         even, odd = tl.split(tl.reshape(key, (ROWS, PAIR_BLOCK, 2)))
-        key = tl.interleave(even * cos - odd * sin, odd * cos + even * sin)
+        turned = tl.join(even * cos - odd * sin, odd * cos + even * sin)
+        key = tl.reshape(turned, (ROWS, 2 * PAIR_BLOCK))
+        if DTYPE.is_fp8():
+            key = tl.clamp(key, -_FP8_MAX, _FP8_MAX)
         tl.store(new + both, key.to(DTYPE), mask=both_mask)
     else:
         half_mask = live & (pair < pairs)
         low = tl.load(old + pair, mask=half_mask).to(tl.float32)
         high = tl.load(old + pairs + pair, mask=half_mask).to(tl.float32)
-        tl.store(new + pair, (low * cos - high * sin).to(DTYPE), mask=half_mask)
-        tl.store(new + pairs + pair, (high * cos + low * sin).to(DTYPE), mask=half_mask)
+        low, high = low * cos - high * sin, high * cos + low * sin
+        if DTYPE.is_fp8():
+            low, high = tl.clamp(low, -_FP8_MAX, _FP8_MAX), tl.clamp(high, -_FP8_MAX, _FP8_MAX)
+        tl.store(new + pair, low.to(DTYPE), mask=half_mask)
+        tl.store(new + pairs + pair, high.to(DTYPE), mask=half_mask)
 
 
 def kernel_constants(layers: KVLayers) -> dict[str, Any]:
     """The compile-time arguments. They depend on the pool alone, so it compiles once."""
     key_block = triton.next_power_of_2(layers.key_size)
+    pair_block = triton.next_power_of_2(max(layers.max_pairs, 1))
+    # With partial rotary, more rows keep the narrow rotated part 16 bytes wide per thread.
+    tile_width = key_block if 4 * pair_block >= key_block else key_block // 2
     return {
         "DTYPE": _TRITON_DTYPES[layers.dtype],
         "HEADS": layers.heads,
@@ -90,8 +101,8 @@ def kernel_constants(layers: KVLayers) -> dict[str, Any]:
         "VALUE_SIZE": layers.value_size,
         "ROPES": len(layers.distinct_ropes),
         "PAIR_MULTIPLE": math.gcd(16, *(rope.pairs for rope in layers.ropes)),
-        "ROWS": max(1, _TILE_BYTES // (key_block * layers.dtype.itemsize)),
-        "PAIR_BLOCK": triton.next_power_of_2(max(layers.max_pairs, 1)),
+        "ROWS": max(1, _TILE_BYTES // (tile_width * layers.dtype.itemsize)),
+        "PAIR_BLOCK": pair_block,
         "KEY_BLOCK": key_block,
         "VALUE_BLOCK": triton.next_power_of_2(layers.value_size),
     }

@@ -53,7 +53,7 @@ def test_the_comparison_can_fail(tiny, editor):
     ],
 )
 def test_chain_under(lab, flags):
-    with lab.serve(*flags.split(), start="import" if "--tp" in flags else "fork") as running:
+    with lab.serve(*flags.split()) as running:
         running.run_chain(25, seed=flags)
 
 
@@ -61,7 +61,7 @@ def test_chain_under(lab, flags):
 def test_chain_through_sglangs_triton_backend(lab):
     flags = ["--attention-backend", "triton", "--max-running-requests", 2, "--skip-server-warmup"]
     flags += ["--scr-repair-tokens", 4, "--scr-min-span-tokens", 8, "--scr-tail-tokens", 2]
-    with lab.serve(*flags, env={"TRITON_INTERPRET": "1"}, start="import") as running:
+    with lab.serve(*flags, interpret=True) as running:
         reports = running.run_chain(8, size=160, new_tokens=2)
     # More gaps than the backend's own buffers have rows.
     assert max(len(report.spans) for report in reports) >= 3

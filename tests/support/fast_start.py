@@ -5,9 +5,11 @@ Forking would hide a plugin that fails to load in a spawned child, so some tests
 
 import importlib
 import importlib.util
+import json
 import multiprocessing
 import os
 import pkgutil
+import signal
 import sys
 from pathlib import Path
 
@@ -28,11 +30,11 @@ def import_sglang():
 
 
 def serve(flags, env, log):
-    if log is not None:
-        os.setsid()
-        file = os.open(log, os.O_WRONLY | os.O_APPEND)
-        os.dup2(file, 1)
-        os.dup2(file, 2)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    os.setsid()
+    file = os.open(log, os.O_WRONLY | os.O_APPEND)
+    os.dup2(file, 1)
+    os.dup2(file, 2)
     os.environ.update(env)
     multiprocessing.set_start_method("fork", force=True)
     multiprocessing.set_start_method = lambda *args, **kwargs: None
@@ -41,6 +43,17 @@ def serve(flags, env, log):
     launch.main(flags)
 
 
-if __name__ == "__main__":
+def main():
+    """For each line of input, start a server and answer with its process id."""
+    answers = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)
     import_sglang()
-    serve(sys.argv[1:], {}, None)
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    for line in sys.stdin:
+        if not (pid := os.fork()):
+            return serve(*json.loads(line))
+        print(pid, file=answers)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,7 +1,8 @@
 """Real servers for the tests, each with SGLang's strict memory checks on."""
 
-import multiprocessing
+import json
 import os
+import subprocess
 import sys
 import uuid
 from contextlib import contextmanager
@@ -11,20 +12,29 @@ from pathlib import Path
 
 from scrbench import server as servers
 from scrbench import tiny
-from scrbench.client import Client
+from scrbench.client import Client, Reply, request_body
 from scrbench.edits import Editor
 from scrbench.oracle import Oracle, SessionOracle
-from support import fast_start
 
 ROOT = Path(__file__).parents[2]
 
 
-def fork(flags, env, log):
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["support.preload"])
-    process = context.Process(target=fast_start.serve, args=(flags, dict(env), log))
-    process.start()
-    return process.pid
+@cache
+def forker(interpret):
+    """Starts servers from one process, which ends when this one closes its input."""
+    process = subprocess.Popen(
+        [sys.executable, "-m", "support.fast_start"],
+        env={**os.environ, "TRITON_INTERPRET": str(int(interpret))},
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+    )
+
+    def spawn(flags, env, log):
+        print(json.dumps([flags, env, str(log)]), file=process.stdin, flush=True)
+        return int(process.stdout.readline())
+
+    return spawn
 
 
 class Lab:
@@ -43,29 +53,24 @@ class Lab:
         return tiny.build(family, self.folder / f"{family}-{seed}", seed)
 
     @contextmanager
-    def serve(self, *flags, model=None, env=None, start="fork"):
-        """`start` is "fork", "import" if `env` must precede imports, or "normal"."""
+    def serve(self, *flags, model=None, env=None, fork=True, interpret=False):
+        """`interpret` lets Triton kernels run on the CPU."""
         model = model or self.model()
         env = {**servers.STRICT_MEMORY_CHECKS, **(env or {})}
         base = ["--model-path", model, "--max-total-tokens", 16384, "--max-running-requests", 32]
-        spawn = {
-            "fork": fork,
-            "import": servers.command(sys.executable, "-m", "support.fast_start"),
-            "normal": None,
-        }[start]
         if self.gpu_backend:
             base += ["--attention-backend", self.gpu_backend, "--dtype", "float16"]
             base += ["--mem-fraction-static", 0.2]
-            spawn = None
         else:
             base += ["--device", "cpu"]
+        spawn = None if self.gpu_backend or not fork else forker(interpret)
         with servers.running([*base, *flags], env, spawn, timeout=600) as server:
             try:
                 yield Running(self, model, server, Client(server.url))
                 # A leak that SGLang finds once it is idle stops the server.
                 assert Client(server.url).http.get("/health_generate").status_code in (200, 401)
             except BaseException:
-                print(server.output()[-8000:])
+                print(server.output()[-3000:])
                 raise
 
 
@@ -111,6 +116,13 @@ class Conversation:
     def send(self, prompt, new_tokens=4, **fields):
         reply = self.running.client.generate(prompt, new_tokens, **{**self.fields, **fields})
         return self.check(prompt, reply)
+
+    def send_together(self, prompts, **fields):
+        """One request with several prompts, which the scheduler receives at once."""
+        body = request_body(prompts, 4, return_logprob=True, top_logprobs_num=5)
+        outputs = self.running.client.post("/generate", **body, **self.fields, **fields).json()
+        replies = [Reply(output["output_ids"], output["meta_info"]) for output in outputs]
+        return [self.check(*pair) for pair in zip(prompts, replies, strict=True)]
 
     def check(self, prompt, reply):
         report = reply.report

@@ -1,0 +1,78 @@
+"""The relocation kernel against a plain device copy of as many bytes. Needs torch and triton."""
+
+import argparse
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import torch
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "kernels"))  # Also where nothing is installed.
+
+from scr_kernels import KVLayers, Moves, Rope, TorchRelocator, TritonRelocator
+from scrbench.results import hardware
+
+# Attention layers, KV heads, head size, rotary width.
+SHAPES = {
+    "SmolLM2-135M": (30, 3, 64, 64),
+    "Llama-3.1-8B": (32, 8, 128, 128),
+    "Qwen3.6-27B": (16, 4, 256, 64),
+}
+
+
+def seconds(work: Callable[[], object], repeats: int) -> float:
+    """The median wall time, host work and launch included."""
+    wait = torch.cuda.synchronize if torch.cuda.is_available() else lambda: None
+    times = []
+    for _ in range(repeats + 1):
+        wait()
+        started = time.perf_counter()
+        work()
+        wait()
+        times.append(time.perf_counter() - started)
+    return statistics.median(times[1:])
+
+
+def measure(name: str, tokens: int, dtype: torch.dtype, device: str) -> str:
+    layers, heads, size, rotary = SHAPES[name]
+    pool = torch.ones(2 * layers, 2 * tokens, heads, size, dtype=dtype, device=device)
+    rope = Rope(tuple((1e6 ** -(torch.arange(0, rotary, 2) / rotary)).tolist()))
+    kv = KVLayers(list(pool[:layers]), list(pool[layers:]), [rope] * layers)
+    sources, targets = (s.contiguous() for s in torch.randperm(2 * tokens, device=device).chunk(2))
+    moves = Moves(sources, targets, [tokens // 4] * 4, [-900, 17, -4000, 1])
+    halves = pool.flatten().chunk(2)
+
+    repeats = 20 if device == "cuda" else 5
+    copy = seconds(partial(halves[0].copy_, halves[1]), repeats)
+    line = f"{name:13} {tokens:6} tokens  copy {copy * 1e3:8.3f} ms"
+    line += f" ({2 * halves[0].nbytes / copy / 1e9:5.0f} GB/s)"
+    for label, relocator in (("PyTorch", TorchRelocator), ("Triton", TritonRelocator)):
+        if device == "cuda" or relocator is TorchRelocator:
+            taken = seconds(partial(relocator(kv), moves), repeats)
+            line += f"  {label} {taken * 1e3:8.3f} ms ({taken / copy:5.2f}x copy)"
+    return line
+
+
+def main() -> None:
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    parser = argparse.ArgumentParser(description=__doc__)
+    sizes = [1_000, 8_000, 60_000] if device == "cuda" else [3_752]
+    parser.add_argument("--tokens", type=int, nargs="+", default=sizes)
+    dtypes = ["float32", "float16", "bfloat16", "float8_e4m3fn"]
+    parser.add_argument(
+        "--dtype", choices=dtypes, default="bfloat16" if device == "cuda" else "float32"
+    )
+    args = parser.parse_args()
+    print(f"{hardware()}, {args.dtype}, scattered slots, four spans")
+    if device == "cpu":
+        print("No GPU, so the Triton kernel is not timed.")
+    for name in SHAPES:
+        for tokens in args.tokens:
+            print(measure(name, max(tokens // 4, 1) * 4, getattr(torch, args.dtype), device))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,95 @@
+"""What the benchmark sends. Sizes are those of a GPU run, multiplied by `scale`."""
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from scr.config import InvalidInputError
+from scr.replay.log import read_log
+from scr.replay.render import Renderer
+from scrbench.edits import Editor
+
+A, B, B_NEW, C = 10_000, 20_000, 2_000, 60_000
+NAMES = ("reference", "sweep", "several", "append", "agent", "deletion", "insertion", "trace")
+
+
+@dataclass(frozen=True, slots=True)
+class Script:
+    """One session: a prompt that is sent beforehand, if any, and the turns that are timed."""
+
+    before: list[int]
+    turns: list[list[int]]
+
+
+@dataclass(frozen=True, slots=True)
+class Workload:
+    name: str
+    scripts: Callable[[int], list[Script]]  # Of a repetition; only `before` recurs among them.
+    new_tokens: int = 1
+
+
+def synthetic(name: str, scale: float, sessions: int) -> list[Workload]:
+    def size(tokens: int) -> int:
+        return max(round(tokens * scale), 1)
+
+    def edit(removed: int, added: int, c: int, old: Editor, new: Editor, repeat: int) -> Script:
+        a, b, rest = old.text(size(A)), old.text(size(removed) if removed else 0), old.text(size(c))
+        # A deletion has no new text to set its repetitions apart, so it leaves a little of B.
+        middle = new.text(size(added)) if added else b[: repeat + 1]
+        return Script(a + b + rest, [a + middle + rest])
+
+    def several(old: Editor, new: Editor, repeat: int) -> Script:
+        head = old.text(size(4_000))
+        blocks = [(old.text(size(3_000)), old.text(size(7_000))) for _ in range(4)]
+        before = [token for result, rest in blocks for token in result + rest]
+        after = [token for _, rest in blocks for token in new.text(size(200)) + rest]
+        return Script(head + before, [head + after])
+
+    def append(old: Editor, new: Editor, repeat: int) -> Script:
+        context, more = old.text(size(30_000)), new.text(3 * size(B_NEW))
+        return Script(context, [context + more[: n * size(B_NEW)] for n in (1, 2, 3)])
+
+    def agent(old: Editor, new: Editor, repeat: int) -> Script:
+        """A full context: each turn drops the oldest step and adds one."""
+        system, steps = old.text(size(1_000)), [old.text(size(750)) for _ in range(20)]
+        steps += [new.text(size(750)) for _ in range(3)]
+        notes = [[], *(new.text(4) for _ in range(3))]
+        prompts = [
+            system + note + [token for step in steps[turn : turn + 20] for token in step]
+            for turn, note in enumerate(notes)
+        ]
+        return Script(prompts[0], prompts[1:])
+
+    def workload(label: str, make: Callable[..., Script], new_tokens: int = 1) -> Workload:
+        def scripts(repeat: int) -> list[Script]:
+            seeds = [f"{label} {session}" for session in range(sessions)]
+            return [make(Editor(seed), Editor(f"{seed} {repeat}"), repeat) for seed in seeds]
+
+        return Workload(label, scripts, new_tokens)
+
+    if name == "sweep":
+        return [
+            workload(f"sweep C={size(c)}", partial(edit, B, B_NEW, c))
+            for c in (C // 8, C // 4, C // 2)
+        ]
+    makers: dict[str, Callable[..., Script]] = {
+        "reference": partial(edit, B, B_NEW, C),
+        "deletion": partial(edit, B, 0, C),
+        "insertion": partial(edit, 0, B_NEW, C),
+        "several": several,
+        "append": append,
+        "agent": agent,
+    }
+    return [workload(name, makers[name], 4 if name == "agent" else 1)]
+
+
+def from_trace(path: str, model: str) -> list[Script]:
+    """The log's sessions, in order of appearance. Requests without an id count as one."""
+    renderer, sessions = Renderer(model), {}  # type: ignore[var-annotated]
+    for entry in read_log(path, partial(print, file=sys.stderr)):
+        script = sessions.setdefault(entry.session_id, Script([], []))
+        script.turns.append(renderer.prompt(entry).tolist())
+    if not sessions:
+        raise InvalidInputError(f"{path} holds no requests")
+    return list(sessions.values())

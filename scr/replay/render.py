@@ -1,0 +1,138 @@
+"""Turn chat requests into token ids as SGLang does, from a model's small files alone.
+
+Transformers would do this too, but importing it imports torch.
+"""
+
+import json
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NoReturn
+
+import numpy as np
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError
+from jinja2 import Template, TemplateError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from tokenizers import Tokenizer
+
+from scr.config import InvalidInputError
+from scr.diff import common_prefix
+from scr.replay.log import Entry, LogError
+from scr.spans import Tokens
+
+_FILES = ["config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"]
+
+
+class Renderer:
+    def __init__(self, model: str) -> None:
+        folder = _folder(model)
+        for name in _FILES[:3]:
+            if not (folder / name).exists():
+                raise InvalidInputError(f"--model: {model} has no {name}")
+        try:
+            config = json.loads((folder / "config.json").read_bytes())
+            settings = json.loads((folder / "tokenizer_config.json").read_bytes())
+        except ValueError as error:
+            raise InvalidInputError(f"--model: a config of {model} is not JSON: {error}") from None
+        self.config: dict[str, Any] = config.get("text_config") or config
+        self.tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        self.tokenizer.no_truncation()
+        self.tokenizer.no_padding()
+        self._specials = {
+            name: value["content"] if isinstance(value, dict) else value
+            for name, value in settings.items()
+            if name.endswith("_token") and isinstance(value, str | dict)
+        }
+        file = folder / "chat_template.jinja"
+        source = file.read_text("utf-8") if file.exists() else settings.get("chat_template")
+        if isinstance(source, list):
+            source = {item["name"]: item["template"] for item in source}.get("default")
+        if not source:
+            raise InvalidInputError(f"--model: {model} has no chat template")
+        self._template = _compile(source)
+
+    def encode(self, text: str) -> Tokens:
+        return np.array(self.tokenizer.encode(text, add_special_tokens=False).ids, dtype=np.int32)
+
+    def prompt(self, entry: Entry) -> Tokens:
+        return self._render(entry, entry.body["messages"], add_generation_prompt=True)
+
+    def reply(self, entry: Entry, prompt: Tokens) -> Tokens:
+        """The tokens that the model generated, as far as the log tells."""
+        if entry.reply is None:
+            return prompt[:0]
+        messages = [*entry.body["messages"], {"role": "assistant", **entry.reply}]
+        whole = self._render(entry, messages, add_generation_prompt=False)
+        return whole[common_prefix(prompt, whole) :]
+
+    def _render(self, entry: Entry, messages: list[Any], add_generation_prompt: bool) -> Tokens:
+        try:
+            variables = {
+                **self._specials,
+                **(entry.body.get("chat_template_kwargs") or {}),
+                "messages": [_plain(message) for message in messages],
+                "tools": entry.body.get("tools"),
+                "add_generation_prompt": add_generation_prompt,
+            }
+            text = self._template.render(variables)
+            text.encode()  # Half of a surrogate pair is valid JSON, but not text.
+        except (TemplateError, TypeError, ValueError, KeyError, AttributeError) as error:
+            raise LogError(entry.line, f"the chat template cannot render this: {error}") from None
+        return self.encode(text)
+
+
+def _folder(model: str) -> Path:
+    if Path(model).is_dir():
+        return Path(model)
+    try:
+        return Path(snapshot_download(model, allow_patterns=_FILES))
+    except (OSError, HfHubHTTPError, HFValidationError) as error:
+        cause = str(error).splitlines()[0]
+        raise InvalidInputError(f"--model: {model} is no folder or hub model: {cause}") from None
+
+
+def _plain(message: dict[str, Any]) -> dict[str, Any]:
+    """Content as one string, and the arguments of tool calls as objects."""
+    content = message.get("content") or ""
+    if isinstance(content, list):
+        if other := [part.get("type") for part in content if part.get("type") != "text"]:
+            raise ValueError(f"content of type {other[0]!r} is not text")
+        content = " ".join(part["text"] for part in content)
+    if not isinstance(content, str):
+        raise ValueError("content must be text, a list of parts, or null")
+    plain = {key: value for key, value in message.items() if value is not None}
+    if calls := message.get("tool_calls"):
+        plain["tool_calls"] = [{**call, "function": _parsed(call["function"])} for call in calls]
+    return {**plain, "content": content}
+
+
+def _parsed(function: dict[str, Any]) -> dict[str, Any]:
+    try:
+        return {**function, "arguments": json.loads(function["arguments"])}
+    except (KeyError, TypeError, ValueError):
+        return function
+
+
+def _compile(source: str) -> Template:
+    def refuse(message: str) -> NoReturn:
+        raise TemplateError(message)
+
+    def to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+        return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    environment.filters["tojson"] = to_json
+    environment.globals.update(raise_exception=refuse, strftime_now=datetime.now().strftime)
+    # Transformers' tags around generated text only matter for training.
+    source = source.replace("endgeneration %}", "endif %}").replace(
+        "endgeneration -%}", "endif -%}"
+    )
+    source = source.replace(" generation %}", " if true %}").replace(
+        " generation -%}", " if true -%}"
+    )
+    try:
+        return environment.from_string(source)
+    except TemplateError as error:
+        raise InvalidInputError(f"--model: its chat template does not compile: {error}") from None

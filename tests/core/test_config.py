@@ -1,0 +1,33 @@
+import pytest
+
+from scr.config import InvalidInputError, Options, Settings
+
+
+def test_defaults_are_the_documented_ones():
+    settings = Settings.from_env({})
+    assert (settings.max_spans, settings.min_span_tokens) == (6, 32)
+    assert (settings.repair_tokens, settings.tail_tokens) == (32, 16)
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "flag"),
+    [
+        ("SCR_MAX_SPANS", "65", "--scr-max-spans"),
+        ("SCR_TAIL_TOKENS", "0", "--scr-tail-tokens"),
+        ("SCR_SESSION_TTL", "nan", "--scr-session-ttl"),
+        ("SCR_POOL_FRACTION", "half", "--scr-pool-fraction"),
+    ],
+)
+def test_a_bad_setting_is_named(variable, value, flag):
+    with pytest.raises(InvalidInputError, match=f"{flag} .{variable}. is '{value}'"):
+        Settings.from_env({variable: value})
+
+
+def test_options_override_settings_even_with_zero():
+    settings = Options.parse({"repair_tokens": 0}).override(Settings(max_spans=2))
+    assert (settings.repair_tokens, settings.max_spans) == (0, 2)
+
+
+def test_an_unknown_key_is_named_harmlessly():
+    with pytest.raises(InvalidInputError, match=r"scr\.a\\nb: unknown key"):
+        Options.parse({"a\nb": 1})

@@ -1,0 +1,66 @@
+"""The command line, up to the point where SGLang takes over."""
+
+import os
+import subprocess
+import sys
+from unittest import mock
+
+import pytest
+
+from scr.cli import DEFAULT_MODEL
+from scr_sglang.launch import prepare
+
+
+@pytest.fixture(autouse=True)
+def _own_environment():
+    with mock.patch.dict(os.environ), mock.patch.object(sys, "path", list(sys.path)):
+        yield
+
+
+def test_defaults(capsys):
+    flags = " ".join(prepare(["--device", "cpu", "--scr-max-spans", "3"]))
+    assert f"--model-path {DEFAULT_MODEL}" in flags
+    assert "--radix-cache-backend scr" in flags
+    assert "--dtype float32" in flags
+    assert os.environ["SCR_MAX_SPANS"] == "3"
+    assert "portable CPU mode" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("given", [["mine"], ["--model", "mine"], ["--model-path=mine"]])
+def test_the_users_model_wins(given):
+    flags = prepare([*given, "--device", "cuda"])
+    assert DEFAULT_MODEL not in flags
+    assert "--dtype" not in flags
+
+
+def test_a_config_file_wins_over_defaults(tmp_path):
+    config = tmp_path / "config.yaml"
+    config.write_text("model-path: mine\ndevice: cpu\ndtype: bfloat16\n")
+    flags = prepare(["--config", str(config)])
+    assert not {"--model-path", "--dtype"} & set(flags)
+    assert "--attention-backend" in flags
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--scr-max-spans", "99"], "--scr-max-spans"),
+        (["--scr-spans", "1"], "unknown flag --scr-spans"),
+        (["--config", "missing.yaml"], "missing.yaml"),
+        (["--radix-cache-backend", "other"], "selects another cache"),
+    ],
+)
+def test_bad_flags_are_named(flags, message, capsys):
+    with pytest.raises(SystemExit):
+        prepare(flags)
+    assert message in capsys.readouterr().err
+
+
+def test_the_core_imports_neither_sglang_nor_torch():
+    code = (
+        "import importlib, pkgutil, sys, scr\n"
+        "for m in pkgutil.walk_packages(scr.__path__, 'scr.'):\n"
+        "    m.name.endswith('__main__') or importlib.import_module(m.name)\n"
+        "print({'sglang', 'torch'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

@@ -1,0 +1,134 @@
+from itertools import groupby
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from scr.config import Settings
+from scr.plan import Bounds, make_plan, shortest_run
+from scr.records import Record, best_match, compare
+from scr.slots import NO_PAGES
+from scr.spans import Span, gaps_within, reach, spans_within, total_length, without_position
+from scrbench.edits import Editor
+
+
+def record_of(tokens, base=None, evicted=False, prompt_len=None):
+    base = len(tokens) if base is None else base
+    pages = NO_PAGES if evicted else np.arange(len(tokens) - base)
+    moves = np.zeros(len(tokens), dtype=np.uint16)
+    return Record(np.array(tokens, dtype=np.int32), prompt_len or len(tokens), base, pages, moves)
+
+
+def plan(record, prompt, prefix_len, tree_len=None, limit=None, **options):
+    options = Settings(**options)
+    match = compare(record, np.array(prompt, dtype=np.int32), shortest_run(options))
+    tree_len = record.base if tree_len is None else tree_len
+    limit = len(prompt) - 1 if limit is None else limit
+    return make_plan(match, Bounds(len(prompt), prefix_len, limit, tree_len, 3), options)
+
+
+def token_by_token(match, bounds, options):
+    """The planner's rules, applied to each token on its own."""
+    record, tags = match.record, {}
+    for number, run in enumerate([Span(0, 0, match.common), *match.runs]):
+        for target in range(run.target, run.end):
+            source = target - run.shift
+            if number:
+                trimmed = target < run.target + options.repair_tokens
+                trimmed |= target >= bounds.prompt_len - options.tail_tokens
+            else:
+                trimmed = source < record.base
+            gone = bounds.tree_len <= source if source < record.base else record.evicted
+            worn = run.shift and record.moves[source] >= bounds.max_moves
+            if bounds.prefix_len <= target < bounds.limit and not (trimmed or gone or worn):
+                tags[target] = number, run.shift
+    spans = []
+    for tag, group in groupby(range(bounds.prompt_len), key=tags.get):
+        targets = list(group)
+        if tag and len(targets) >= options.min_span_tokens:
+            spans.append(Span(targets[0] - tag[1], targets[0], len(targets)))
+    moved = sorted((span for span in spans if span.shift), key=lambda span: -span.length)
+    return tuple(span for span in spans if span not in moved[options.max_spans :])
+
+
+@settings(max_examples=300)
+@given(st.integers(0, 10**6))
+def test_equals_the_token_by_token_reference(seed):
+    editor = Editor(seed)
+    pick = editor.random.randrange
+    old = editor.text(400)
+    prompt = np.array(editor.edit(editor.edit(old, 400), 400), dtype=np.int32)
+    record = record_of(old, base=pick(401), evicted=pick(5) == 0)
+    record.moves[pick(400) :][: pick(100)] = pick(2, 5)
+    options = Settings(
+        max_spans=pick(5),
+        min_span_tokens=pick(2, 30),
+        repair_tokens=pick(20),
+        tail_tokens=pick(1, 40),
+    )
+    match = compare(record, prompt, shortest_run(options))
+    limit = len(prompt) - 1 if pick(4) else pick(len(prompt))
+    tree_len = record.base if pick(4) else pick(record.base + 1)
+    bounds = Bounds(len(prompt), pick(min(match.common + 50, limit) + 1), limit, tree_len, 3)
+
+    result = make_plan(match, bounds, options)
+    assert result.spans == token_by_token(match, bounds, options)
+    assert (result.reason is None) == bool(result.spans)
+
+
+OLD = list(range(1000, 1500))
+CUT = OLD[:100] + OLD[200:]
+
+
+def test_repair_window_and_tail():
+    assert plan(record_of(OLD), CUT, 100).spans == (Span(232, 132, 252),)
+
+
+def test_text_that_stays_in_place_does_not_count_against_k():
+    same_length = [*OLD[:100], 7, *OLD[101:]]
+    assert plan(record_of(OLD), same_length, 100, max_spans=0).spans == (Span(133, 133, 351),)
+
+
+def test_an_append_needs_no_repair_or_tail():
+    assert plan(record_of(OLD, base=100), [*OLD, 7], 100).spans == (Span(100, 100, 400),)
+
+
+@pytest.mark.parametrize(
+    ("reason", "record", "prompt", "arguments"),
+    [
+        ("prefix_covers", record_of(OLD), [*OLD, 7, 8], {"prefix_len": 500}),
+        ("no_surviving_span", record_of(OLD), list(range(300)), {"prefix_len": 0}),
+        ("evicted", record_of(OLD), CUT, {"prefix_len": 100, "tree_len": 150}),
+        ("evicted", record_of(OLD, 100, evicted=True), CUT, {"prefix_len": 100}),
+        ("max_spans", record_of(OLD), CUT, {"prefix_len": 100, "max_spans": 0}),
+        ("unsupported_request", record_of(OLD), CUT, {"prefix_len": 0, "limit": 0}),
+    ],
+)
+def test_reasons(reason, record, prompt, arguments):
+    assert plan(record, prompt, **arguments).reason == reason
+
+
+def test_worn_tokens_are_recomputed():
+    record = record_of(OLD)
+    record.moves[:] = 3
+    assert plan(record, CUT, 100).reason == "move_limit"
+
+
+def test_the_best_record_wins_and_the_newest_on_a_tie():
+    first, twin, side = record_of(OLD), record_of(OLD), record_of(OLD[:50])
+    match = best_match([first, twin, side], np.array(CUT, dtype=np.int32), 64, {})
+    assert match.record is twin
+
+
+@given(st.lists(st.integers(0, 60), unique=True, max_size=10), st.integers(0, 60), st.data())
+def test_spans_and_gaps_tile_a_range(edges, start, data):
+    edges = sorted(edges)
+    spans = [Span(a + 5, a, b - a) for a, b in zip(edges[::2], edges[1::2], strict=False)]
+    reused = {t for span in spans for t in range(span.target, span.end)}
+    computed = [t for t in range(start, 61) if t not in reused]
+    assert [t for gap in gaps_within(spans, start, 61) for t in range(*gap)] == computed
+    assert total_length(spans_within(spans, start, 61)) == 61 - start - len(computed)
+    budget = data.draw(st.integers(0, 70))
+    assert reach(spans, start, 61, budget) == [*computed, 61][min(budget, len(computed))]
+    assert total_length(without_position(spans, start)) == len(reused - {start})

@@ -1,0 +1,39 @@
+"""The kernel builds for real GPUs, and moves its entries 16 bytes at a time."""
+
+import re
+
+import pytest
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from scr_kernels import KVLayers, Rope
+from scr_kernels.relocate import NUM_WARPS, kernel_constants, relocate_kernel
+
+ACCESS = re.compile(r"\b(ld|st)\.global\S*?(?:\.v(\d))?\.[bfsu](\d+)\s")
+
+
+@pytest.mark.parametrize("architecture", [80, 90, 100])
+@pytest.mark.parametrize(
+    ("dtype", "size", "pairs"),
+    [(torch.bfloat16, 128, 64), (torch.float16, 256, 32), (torch.float8_e4m3fn, 128, 64)],
+    ids=str,
+)
+def test_wide_accesses(architecture, dtype, size, pairs):
+    if dtype == torch.float8_e4m3fn and architecture < 89:
+        pytest.skip("Triton has no e4m3 before sm_89")
+    buffer = torch.empty(2, 8, size, dtype=dtype)
+    constants = kernel_constants(KVLayers([buffer], [buffer], [Rope((1.0,) * pairs)]))
+    pointers = dict.fromkeys(["layer_table", "tile_table", "sources", "targets"], "*i64")
+    signature = {**pointers, "turns": "*fp32", **dict.fromkeys(constants, "constexpr")}
+    source = triton.compiler.ASTSource(relocate_kernel, signature, constants)
+    target = GPUTarget("cuda", architecture, 32)
+    ptx = triton.compile(source, target, {"num_warps": NUM_WARPS}).asm["ptx"]
+
+    accesses = [
+        (op, int(n or 1) * int(bits) // 8, int(bits)) for op, n, bits in ACCESS.findall(ptx)
+    ]
+    stores = [width for op, width, _ in accesses if op == "st"]
+    assert set(stores) == {16}
+    # Each store has its load. The other loads fetch indices and angles.
+    assert sum(op == "ld" and width == 16 for op, width, _ in accesses) >= len(stores)

@@ -1,0 +1,125 @@
+"""The kernel against its PyTorch twin. Needs only torch and triton.
+
+With a GPU the kernel is compiled and run there; without one it runs in Triton's interpreter.
+"""
+
+import pytest
+import torch
+
+from scr_kernels import KVLayers, Moves, Rope, TorchRelocator, TritonRelocator
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+DTYPES = [torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn]
+
+
+def rope(width, base=10_000.0, interleaved=False):
+    return Rope(tuple((base ** -(torch.arange(0, width, 2) / width)).tolist()), interleaved)
+
+
+GEOMETRIES = {
+    "half-split": (2, 128, 128, [rope(128)] * 2),
+    "interleaved": (3, 64, 64, [rope(64, interleaved=True)]),
+    "partial": (1, 256, 256, [rope(64), rope(64, interleaved=True)]),
+    "awkward sizes": (3, 80, 48, [rope(20), rope(80)]),
+    "per layer": (2, 64, 64, [rope(64), Rope(), rope(64, 1e6), rope(32)]),
+    "no rope": (2, 32, 32, [Rope()]),
+}
+
+
+def pool(geometry, dtype, slots=300):
+    heads, key_size, value_size, ropes = GEOMETRIES[geometry]
+    torch.manual_seed(0)
+    keys = [torch.randn(slots, heads, key_size).to(DEVICE, dtype) for _ in ropes]
+    values = [torch.randn(slots, heads, value_size).to(DEVICE, dtype) for _ in ropes]
+    return KVLayers(keys, values, ropes)
+
+
+def moves(lengths=(1, 70, 0, 33, 8), shifts=(5, -131_072, 3, 0, 977)):
+    slots = torch.randperm(300, generator=torch.Generator().manual_seed(1)).to(DEVICE)
+    return Moves(slots[: sum(lengths)], slots[-sum(lengths) :], lengths, shifts)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("geometry", GEOMETRIES)
+def test_equals_the_twin(geometry, dtype):
+    before, expected, actual = (pool(geometry, dtype) for _ in range(3))
+    TorchRelocator(expected)(moves())
+    TritonRelocator(actual)(moves())
+    others = torch.ones(300, dtype=torch.bool, device=DEVICE).index_fill(0, moves().targets, False)
+    # One unit in the last place: the interpreter truncates where PyTorch rounds.
+    info = torch.finfo(dtype)
+    close = {"rtol": info.eps, "atol": max(info.eps * info.tiny, 1e-6)}
+    for layer in range(len(before.ropes)):
+        keys, values = actual.keys[layer].float(), actual.values[layer].float()
+        torch.testing.assert_close(keys, expected.keys[layer].float(), **close)
+        assert torch.equal(keys[others], before.keys[layer].float()[others])
+        assert torch.equal(values, expected.values[layer].float())
+        assert torch.equal(values[moves().targets], before.values[layer].float()[moves().sources])
+
+
+@pytest.mark.parametrize("relocator", [TorchRelocator, TritonRelocator])
+def test_a_long_shift_keeps_its_precision(relocator):
+    layers, move = pool("half-split", torch.float32), moves([20], [1_000_003])
+    keys = layers.keys[0][move.sources].double()
+    angles = 1_000_003 * torch.tensor(layers.ropes[0].frequencies, dtype=torch.float64)
+    expected = torch.complex(*keys.chunk(2, -1)) * torch.exp(1j * angles).to(DEVICE)
+    relocator(layers)(move)
+    actual = torch.complex(*layers.keys[0][move.targets].double().chunk(2, -1))
+    assert (actual - expected).abs().max() < 2e-6
+
+
+@pytest.mark.parametrize("relocator", [TorchRelocator, TritonRelocator])
+def test_fp8_saturates(relocator):
+    layers, move = pool("half-split", torch.float8_e4m3fn), moves([4], [1])
+    layers.keys[0].copy_(torch.full(layers.keys[0].shape, 448.0))
+    relocator(layers)(move)
+    moved = layers.keys[0].float()[move.targets]
+    assert moved[0, 0, 64] == 448  # 448 (sin 1 + cos 1) is out of range.
+    assert moved.isfinite().all()
+
+
+def test_offsets_beyond_32_bits():
+    slots = 2**31 // 128 + 64
+    if DEVICE == "cuda" and torch.cuda.mem_get_info()[0] < 10 << 30:
+        pytest.skip("needs 10 GiB of free GPU memory")
+    # Never touched but for a few rows, so on a CPU it takes no real memory.
+    keys, values = (torch.empty(slots, 1, 128, dtype=torch.float16, device=DEVICE) for _ in "kv")
+    keys[-1], values[-1], keys[-2], values[-2] = 1, 2, 0, 0
+    source, target = torch.tensor([[slots - 1], [slots - 2]], device=DEVICE)
+    TritonRelocator(KVLayers([keys], [values], [rope(128)]))(Moves(source, target, [1], [0]))
+    assert (keys[-2] == 1).all()
+    assert (values[-2] == 2).all()
+
+
+def test_bad_arguments_are_named():
+    keys = torch.zeros(4, 2, 16)
+    with pytest.raises(ValueError, match="contiguous"):
+        KVLayers([keys.transpose(0, 1)], [keys], [Rope()])
+    with pytest.raises(ValueError, match="exceed keys of size 16"):
+        KVLayers([keys], [keys], [rope(32)])
+    with pytest.raises(ValueError, match="targets must be 2"):
+        Moves(torch.arange(2), torch.arange(3), [2], [0])
+
+
+@pytest.mark.gpu
+def test_never_waits_for_the_device():
+    layers, twin, move = pool("per layer", torch.float32), pool("per layer", torch.float32), moves()
+    relocate = TritonRelocator(layers)
+    relocate(moves([1], [0]))  # Compiles.
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        relocate(move)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    TorchRelocator(twin)(moves([1], [0]))
+    TorchRelocator(twin)(move)
+    torch.testing.assert_close(layers.keys, twin.keys)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
+def test_rounds_to_nearest(dtype):
+    expected, actual = pool("half-split", dtype), pool("half-split", dtype)
+    TorchRelocator(expected)(moves())
+    TritonRelocator(actual)(moves())
+    assert (actual.keys[0].float() != expected.keys[0].float()).float().mean() < 1e-3

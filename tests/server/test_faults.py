@@ -1,0 +1,197 @@
+"""Pressure, cancellation and change under running sessions."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from scrbench import tiny as checkpoints
+from scrbench.client import request_body
+from scrbench.edits import Editor
+
+pytestmark = pytest.mark.release
+
+POOL = 4096
+
+
+@pytest.fixture(scope="module")
+def cramped(lab):
+    flags = ["--max-total-tokens", POOL, "--page-size", 16, "--chunked-prefill-size", 256]
+    with lab.serve(*flags, "--enable-mixed-chunk", "--scr-pool-fraction", 1) as running:
+        yield running
+
+
+def edited_session(running, editor, size=600, **fields):
+    session, old = running.session(**fields), editor.text(size)
+    session.send(old)
+    assert session.send(old[:50] + old[90:]).spans
+    return session
+
+
+def concurrently(running, sessions, turns, size, new_tokens=4, **fields):
+    def talk(seed):
+        editor, session = Editor(seed), running.session()
+        session.send(editor.text(size), **fields)
+        replies = []
+        for _ in range(turns):
+            session.send(editor.edit(session.tokens, size), new_tokens, **fields)
+            replies.append(session.reply)
+        return replies
+
+    with ThreadPoolExecutor(sessions) as pool:
+        return [reply for replies in pool.map(talk, range(sessions)) for reply in replies]
+
+
+def wait_until_idle(running):
+    deadline = time.monotonic() + 60
+    while running.client.usage()["pinned_slots"]:
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def test_twelve_sessions_that_need_twice_the_pool(cramped, editor):
+    reasons = {reply.report.reason for reply in concurrently(cramped, 12, 5, POOL * 2 // 12)}
+    assert "evicted" in reasons
+    edited_session(cramped, editor)
+    cramped.assert_exact(editor.text(POOL - 40))
+    assert cramped.client.usage()["idle_slots"] == 0
+
+
+def test_no_room_for_the_spans_gives_the_exact_answer(cramped, editor):
+    old, session = editor.text(2600), cramped.session()
+    session.send(old)
+    reply = cramped.assert_exact(old[:10] + old[60:], session_id=session.id)
+    assert reply.report.reason == "allocation_failed"
+
+
+def test_an_evicted_session_starts_again(cramped, editor):
+    session = edited_session(cramped, editor)
+    cramped.client.generate(editor.text(POOL - 100))
+    assert session.send(session.tokens[:20] + session.tokens[70:]).reason == "evicted"
+    assert session.send(session.tokens[:200] + session.tokens[270:]).spans
+
+
+def test_spans_in_a_batch_with_decoding_rows(cramped, editor):
+    """SGLang mixes only batches that return no logprobs, so those are asked for afterwards."""
+    cramped.client.flush()
+    session, other = edited_session(cramped, editor), editor.text(50)
+    with ThreadPoolExecutor(1) as pool:
+        decoding = pool.submit(cramped.client.generate, other, 400, return_logprob=False)
+        while not decoding.done():
+            tokens = session.tokens
+            assert session.send(tokens[:90] + tokens[100:] + [7] * 6, return_logprob=False).spans
+    assert cramped.oracle.exact_error(other, decoding.result()) < cramped.lab.tolerance
+    assert session.send([*session.tokens, 7]).spans
+
+
+@pytest.mark.parametrize("overlap", [[], ["--disable-overlap-schedule"]], ids=["overlap", "serial"])
+def test_retraction(lab, overlap):
+    env = {"SGLANG_TEST_RETRACT": "1", "SGLANG_TEST_RETRACT_INTERVAL": "5"}
+    with lab.serve("--page-size", 4, *overlap, env=env) as running:
+        replies = concurrently(running, 4, 5, 400, new_tokens=30)
+        assert any(reply.meta["num_retractions"] and reply.report.spans for reply in replies)
+        wait_until_idle(running)
+
+
+def test_parallel_requests_and_samples_of_one_session(tiny, editor):
+    session = edited_session(tiny, editor)
+    tokens = session.tokens
+    prompts = [tokens + editor.text(9), tokens[:200] + tokens[260:], tokens[100:]]
+    assert all(report.spans for report in session.send_together(prompts))
+
+    prompt = prompts[1][:300] + prompts[1][330:]
+    sampled = {"temperature": 1.0}
+    replies = tiny.client.samples(prompt, 6, 5, session_id=session.id, sampling_params=sampled)
+    assert len({tuple(reply.tokens) for reply in replies}) == 5
+    assert all(session.check(prompt, reply).spans for reply in replies)
+    assert session.send(prompt + replies[0].tokens + [7]).computed_tokens <= 8
+
+
+@pytest.mark.parametrize("when", ["prefill", "decode"])
+def test_a_client_gives_up(cramped, editor, when):
+    cramped.client.flush()
+    session = edited_session(cramped, editor)
+    tokens = session.tokens
+    prompt = tokens[:100] + tokens[140:] + editor.text(2000 if when == "prefill" else 5)
+    body = request_body(prompt, 500, session_id=session.id, stream=True, rid=session.id)
+    with cramped.client.http.stream("POST", "/generate", json=body) as response:
+        if when == "decode":
+            next(response.iter_lines())
+        else:
+            while not cramped.client.usage()["pinned_slots"]:
+                time.sleep(0.002)
+            cramped.client.post("/abort_request", rid=session.id)
+            assert '"abort"' in response.read().decode()
+    wait_until_idle(cramped)
+
+    # The oracle never saw that request's answer, so it is told what the server kept.
+    spans = cramped.client.generate(prompt[:520], 1, session_id=session.id).report.spans
+    assert spans
+    assert session.send(tokens[:30] + tokens[60:], scr={"exact": True}).reason == "exact"
+    assert session.send(session.tokens[40:]).spans
+
+
+def test_a_flush_ends_sessions(tiny, editor):
+    session = edited_session(tiny, editor)
+    tiny.client.flush()
+    assert tiny.client.usage() == {"sessions": 0, "idle_slots": 0, "pinned_slots": 0}
+    assert session.send(session.tokens[30:]).reason == "first_turn"
+
+
+def test_a_request_older_than_exact_keeps_nothing(tiny, editor):
+    session = edited_session(tiny, editor)
+    prompt = session.tokens + editor.text(5)
+    body = request_body(prompt, 600, session_id=session.id, stream=True)
+    with tiny.client.http.stream("POST", "/generate", json=body) as response:
+        lines = response.iter_lines()
+        next(lines)
+        session.send(editor.text(20), scr={"exact": True})
+        assert tiny.client.usage()["pinned_slots"]  # The older request is still running.
+        list(lines)
+    tiny.assert_exact(prompt, session_id=session.id)
+
+
+def test_bounds_on_sessions(lab, editor):
+    flags = ["--scr-max-sessions", 2, "--scr-session-ttl", 3, "--scr-pool-fraction", 0.05]
+    with lab.serve(*flags) as running:
+        first, second = edited_session(running, editor), edited_session(running, editor)
+        assert running.client.usage()["idle_slots"] <= 0.05 * 16384
+        running.session().send(editor.text(9))
+        assert first.send(first.tokens[30:]).reason == "first_turn"
+        assert running.client.usage()["sessions"] == 2
+        time.sleep(3.1)
+        second.send(editor.text(9))
+        assert running.client.usage()["sessions"] == 1
+
+
+def test_a_weight_update_ends_sessions_even_without_a_flush(lab, editor):
+    with lab.serve() as running:
+        session = edited_session(running, editor)
+        running.model = lab.model(seed=1)
+        running.client.post(
+            "/update_weights_from_disk", model_path=str(running.model), flush_cache=False
+        )
+        # No common prefix: without a flush, SGLang's own tree still has the old entries.
+        reply = running.assert_exact(session.tokens[30:], session_id=session.id)
+        assert reply.report.reason == "first_turn"
+
+
+def test_adapters_do_not_share_a_session(lab, editor, tmp_path):
+    adapter, merged = checkpoints.build_adapter(lab.model(), tmp_path)
+    with lab.serve("--lora-paths", f"tuned={adapter}", "--max-loras-per-batch", 2) as running:
+        session = edited_session(running, editor)
+        running.model = merged
+        tuned = running.session(session_id=session.id, lora_path="tuned")
+        assert tuned.send(session.tokens[30:]).reason == "first_turn"
+        assert tuned.send(tuned.tokens[:100] + tuned.tokens[150:]).spans
+        assert session.send(session.tokens[:200] + session.tokens[250:]).spans
+
+
+@pytest.mark.cpu_only
+def test_a_bfloat16_span_is_recomputed_before_its_seventeenth_move(lab, editor):
+    with lab.serve("--dtype", "bfloat16") as running:
+        text, reasons = editor.text(300), []
+        for turn in range(101):
+            prompt = editor.text(5 + turn % 2) + text
+            reasons.append(running.client.generate(prompt, 1, session_id="moved").report.reason)
+    assert reasons[1:] == (([None] * 16 + ["move_limit"]) * 6)[:100]

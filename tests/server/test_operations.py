@@ -1,0 +1,73 @@
+"""What an operator sees and controls."""
+
+import subprocess
+import sys
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from scrbench.client import Client, RequestError
+from support.servers import ROOT
+
+pytestmark = pytest.mark.release
+
+
+def metrics(running):
+    families = text_string_to_metric_families(running.client.http.get("/metrics").text)
+    values = {}
+    for sample in (sample for family in families for sample in family.samples):
+        detail = [sample.labels[key] for key in ("kind", "reason", "state") if key in sample.labels]
+        values[":".join([sample.name.removeprefix("sglang:scr_"), *detail])] = sample.value
+    return values
+
+
+def test_metrics_and_log_lines_follow_the_reports(smol, editor):
+    hostile = 'line\nbreak"}\x1b[31m'
+    smol.client.generate(editor.text(5), 1)
+    before, session, old = metrics(smol), smol.session(session_id=hostile), editor.text(200)
+    reports = [session.send(old, 1), session.send(old[:20] + old[50:], 1)]
+    usage, after = smol.client.usage(), metrics(smol)
+
+    def grew(name):
+        return after[name] - before.get(name, 0)
+
+    for kind in ("prefix", "reused", "computed"):
+        counted = sum(getattr(report, f"{kind}_tokens") for report in reports)
+        assert grew(f"prompt_tokens_total:{kind}") == counted
+    assert grew("fallbacks_total:first_turn") == grew("reusing_requests_total") == 1
+    assert grew("diff_seconds_count") == grew("sessions") == 1
+    assert after["slots:idle"] == usage["idle_slots"] > 0
+    # SmolLM2-135M has 106 million weights outside its embeddings.
+    assert 2.12e8 < grew("flops_saved_total") / reports[1].reused_tokens < 2.3e8
+
+    smol.client.post("/close_session", session_id=hostile)
+    assert smol.client.usage()["sessions"] == usage["sessions"] - 1
+    log = smol.server.output()
+    assert f"reused={reports[1].reused_tokens} computed={reports[1].computed_tokens} spans=1" in log
+    assert 'break"' not in log + smol.client.http.get("/metrics").text
+
+
+def test_server_info_shows_the_settings(smol):
+    settings = smol.client.info()["scr"]
+    assert (settings["max_sessions"], settings["max_spans"]) == (500, 6)
+
+
+def test_the_example_reuses(smol):
+    command = [sys.executable, ROOT / "examples" / "client.py", f"{smol.server.url}/v1"]
+    first, second = subprocess.check_output(command, text=True).strip().split("\n\n")
+    assert "'first_turn'" in first
+    assert "'reason': None" in second
+
+
+def test_closing_a_session_needs_the_api_key_and_frees_it(lab, editor):
+    with lab.serve("--api-key", "sesame") as running:
+        stranger, running.client = running.client, Client(running.server.url, "sesame")
+        session, old = running.session(), editor.text(400)
+        session.send(old)
+        session.send(old[50:])
+        with pytest.raises(RequestError, match="401"):
+            stranger.post("/close_session", session_id=session.id)
+        assert running.client.usage()["idle_slots"] >= 350 - 32
+        running.client.post("/close_session", session_id=session.id)
+        assert running.client.usage() == {"sessions": 0, "idle_slots": 0, "pinned_slots": 0}
+        assert session.send(old[90:]).reason == "first_turn"

@@ -1,0 +1,55 @@
+"""A session's turns reach the replica that holds it."""
+
+import importlib.util
+import sys
+import time
+
+import openai
+import pytest
+
+from scrbench import server as servers
+from scrbench.client import Client
+
+pytestmark = [pytest.mark.release, pytest.mark.ranks]
+
+
+def test_data_parallel(lab, editor):
+    with lab.serve("--dp-size", 2) as running:
+        # An odd number, so that round robin would send each second turn astray.
+        sessions = [running.session(session_id=f"user {index}") for index in range(5)]
+        for session in sessions:
+            session.send(editor.text(300))
+        for session in sessions * 2:
+            assert session.send(session.tokens[:40] + session.tokens[60:]).spans
+        assert {session.reply.meta["dp_rank"] for session in sessions} == {0, 1}
+        for session in sessions:
+            running.client.post("/close_session", session_id=session.id)
+        assert running.client.usage()["sessions"] == 0
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("sglang_router"), reason="needs sglang-router")
+def test_sglangs_router(lab):
+    """The set-up in docs/operations.md."""
+    router = servers.command(sys.executable, "-m", "sglang_router.launch_router")
+    with lab.serve() as one, lab.serve() as two:
+        flags = ["--worker-urls", one.server.url, two.server.url, "--policy", "manual"]
+        flags += ["--prometheus-host", "127.0.0.1", "--prometheus-port", servers.free_port()]
+        with servers.running(flags, spawn=router, timeout=120) as front:
+            workers, deadline = Client(front.url).http, time.monotonic() + 60
+            while sum(w["is_healthy"] for w in workers.get("/workers").json()["workers"]) < 2:
+                assert time.monotonic() < deadline
+                time.sleep(0.2)
+            client = openai.OpenAI(base_url=f"{front.url}/v1", api_key="none", max_retries=0)
+            text = " ".join(f"Line {number} says {number**2}." for number in range(30))
+            for turn in range(3):
+                for session in map(str, range(21)):
+                    response = client.chat.completions.create(
+                        model=str(lab.model()),
+                        messages=[{"role": "user", "content": f"{session} {'ha' * turn} {text}"}],
+                        max_tokens=1,
+                        extra_headers={"X-SMG-Routing-Key": session, "X-Session-Id": session},
+                    )
+                    assert response.sglext["scr"]["reason"] == (None if turn else "first_turn")
+        counts = [running.client.usage()["sessions"] for running in (one, two)]
+        assert sum(counts) == 21
+        assert all(counts)

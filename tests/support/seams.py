@@ -1,0 +1,37 @@
+"""Print the parameters of every SGLang function that the plugin hooks or overrides."""
+
+import contextlib
+import inspect
+import json
+import pkgutil
+import sys
+
+from scr_sglang.cpu import mode
+
+
+def parameters(name):
+    try:
+        function = pkgutil.resolve_name(name)
+    except (ImportError, AttributeError):
+        return "gone"
+    found = inspect.signature(function).parameters.values()
+    return ", ".join(str(p.replace(annotation=p.empty, default=p.empty)) for p in found)
+
+
+def describe():
+    mode.enter(1)
+    from scr_sglang import cache, compat, hooks
+    from scr_sglang.cpu import attention
+
+    names = [hook.target for hook in hooks.table()]
+    for subclass in (cache.ScrCache, attention.CpuAttention):
+        base = subclass.__base__
+        methods = [name for name, value in vars(subclass).items() if inspect.isfunction(value)]
+        names += [f"{base.__module__}.{base.__name__}.{m}" for m in methods if hasattr(base, m)]
+    return {"version": compat.VERSION, "signatures": {name: parameters(name) for name in names}}
+
+
+if __name__ == "__main__":
+    with contextlib.redirect_stdout(sys.stderr):
+        seams = describe()
+    print(json.dumps(seams, indent=2))
