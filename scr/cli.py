@@ -27,7 +27,7 @@ def serve_parser() -> argparse.ArgumentParser:
                 flag_name(name), dest=name, action="store_const", const="true", help=text
             )
         else:
-            parser.add_argument(flag_name(name), dest=name, metavar="N", help=text)
+            parser.add_argument(flag_name(name), dest=name, metavar="VALUE", help=text)
     parser.add_argument(
         "--scr-disable",
         dest="disable",

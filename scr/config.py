@@ -45,6 +45,12 @@ class Settings(BaseModel):
         ge=1,
         description="the prompt's last tokens, never taken from a span that follows a change",
     )
+    span_end_tokens: int = Field(
+        default=0,
+        ge=0,
+        le=MAX_REPAIR_TOKENS,
+        description="tokens recomputed at the end of each span that follows a change",
+    )
     session_ttl: float = Field(
         default=3600, gt=0, description="seconds after which an unused session is dropped"
     )
@@ -53,6 +59,11 @@ class Settings(BaseModel):
     )
     pool_fraction: float = Field(
         default=0.8, ge=0, le=1, description="largest share of the KV pool that idle sessions hold"
+    )
+    session_header: str = Field(
+        default="X-Session-Id",
+        pattern=r"^[A-Za-z0-9_-]+$",
+        description="the request header that names the session",
     )
     log_requests: bool = Field(
         default=False, description="log one line of counts per request, with no prompt text"
@@ -71,6 +82,10 @@ class Settings(BaseModel):
             ) from None
 
 
+# The rule of "Context Language Models": six spans, each with its last 16 tokens recomputed.
+PAPER = {"max_spans": 6, "repair_tokens": 0, "span_end_tokens": 16, "tail_tokens": 1}
+
+
 class Options(BaseModel):
     """The `scr` field of a request body. `None` leaves the server's setting in force."""
 
@@ -79,6 +94,8 @@ class Options(BaseModel):
     exact: bool = False
     max_spans: int | None = Field(default=None, ge=0, le=MAX_SPANS)
     repair_tokens: int | None = Field(default=None, ge=0, le=MAX_REPAIR_TOKENS)
+    span_end_tokens: int | None = Field(default=None, ge=0, le=MAX_REPAIR_TOKENS)
+    tail_tokens: int | None = Field(default=None, ge=1, le=MAX_REPAIR_TOKENS)
 
     @classmethod
     def parse(cls, value: object) -> Self:

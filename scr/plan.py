@@ -35,7 +35,7 @@ class Plan:
 
 def shortest_run(settings: Settings) -> int:
     """A surviving run shorter than this cannot give a span."""
-    return settings.min_span_tokens + settings.repair_tokens
+    return settings.min_span_tokens + settings.repair_tokens + settings.span_end_tokens
 
 
 def make_plan(match: Match, bounds: Bounds, settings: Settings) -> Plan:
@@ -72,7 +72,10 @@ def _candidates(match: Match, bounds: Bounds, settings: Settings, limit: int) ->
     unchanged = Span(0, 0, match.common).clip(max(bounds.prefix_len, match.record.base), limit)
     end = min(limit, bounds.prompt_len - settings.tail_tokens)
     trimmed = [
-        run.clip(max(run.target + settings.repair_tokens, bounds.prefix_len), end)
+        run.clip(
+            max(run.target + settings.repair_tokens, bounds.prefix_len),
+            min(run.end - settings.span_end_tokens, end),
+        )
         for run in match.runs
     ]
     return [span for span in (unchanged, *trimmed) if span.length >= settings.min_span_tokens]

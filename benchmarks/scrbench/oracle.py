@@ -4,6 +4,8 @@ The oracle takes only the reported spans from the server. It splices them one af
 with a forward pass for each gap, and moves keys with Transformers' own rotary code.
 """
 
+import copy
+import inspect
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -16,7 +18,9 @@ from transformers import AutoModelForCausalLM, DynamicCache
 from scr.spans import Span
 from scrbench.client import Reply
 
-Entries = list[tuple[torch.Tensor, torch.Tensor]]  # Per layer: [1, heads, tokens, size], twice.
+# By attention layer: its two cached tensors, each [1, heads, tokens, size].
+Entries = dict[int, tuple[torch.Tensor, torch.Tensor]]
+State = dict[int, Any]  # By linear-attention layer: Transformers' cache of it.
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,11 +30,17 @@ class Transcript:
     tokens: list[int]
     entries: Entries
     logprobs: torch.Tensor  # [reply tokens, vocabulary]
+    # A hybrid's state after the prompt, and after the reply with and without its last token.
+    states: dict[str, list[State]]
 
 
 class Oracle:
-    def __init__(self, model: str | Path) -> None:
-        self.model = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).eval()
+    def __init__(self, model: str | Path, device: str = "cpu") -> None:
+        self.model = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+        self.model.eval().to(device)
+        self._config = self.model.config.get_text_config()
+        self._kinds = getattr(self._config, "layer_types", None) or []
+        self._linear = [i for i, kind in enumerate(self._kinds) if kind == "linear_attention"]
 
     @torch.no_grad()
     def run(
@@ -39,36 +49,69 @@ class Oracle:
         reply: Sequence[int],
         spans: Sequence[Span] = (),
         source: Transcript | None = None,
+        rotate: bool = True,
+        state: State | None = None,
     ) -> Transcript:
-        tokens, cache, done = [*prompt, *reply], DynamicCache(), 0
+        """`state` takes the place of a hybrid's own from the first span on."""
+        tokens, done = [*prompt, *reply], 0
+        # Without a config, a sliding-window layer keeps all its entries too.
+        cache = DynamicCache(config=self._config if self._linear else None)
         for span in spans:
             assert source is not None
-            if done < span.target:
-                self._forward(tokens, done, span.target, cache, 1)
-            for layer, (keys, values) in enumerate(source.entries):
-                part = slice(span.source, span.source_end)
-                cache.update(self._move(keys[:, :, part], span, layer), values[:, :, part], layer)
+            self._forward(tokens, done, span.target, cache, 1)
+            for layer, entries in source.entries.items():
+                parts = [tensor[:, :, span.source : span.source_end] for tensor in entries]
+                if rotate:  # For latent attention, Transformers caches the rotary part second.
+                    turned = int(hasattr(self._config, "kv_lora_rank"))
+                    parts[turned] = self._move(parts[turned], span, layer)
+                cache.update(*parts, layer)
+            if state is not None and span is spans[0]:
+                for layer in self._linear:
+                    cache.layers[layer] = copy.deepcopy(state[layer])
             done = span.end
-        logits = self._forward(tokens, done, len(tokens), cache, len(reply) + 1)
-        entries = [(layer.keys, layer.values) for layer in cache.layers]
-        return Transcript(tokens, entries, logits[:-1].log_softmax(-1))
+
+        stops = [len(prompt), max(len(tokens) - 1, len(prompt))] if self._linear else []
+        logits, states = [], []
+        for stop in [*stops, len(tokens)]:
+            keep = stop - max(done, len(prompt) - 1)
+            logits += self._forward(tokens, done, stop, cache, keep)
+            states.append({layer: copy.deepcopy(cache.layers[layer]) for layer in self._linear})
+            done = stop
+        layers = (item for item in enumerate(cache.layers) if item[0] not in self._linear)
+        return Transcript(
+            tokens,
+            {index: (layer.keys, layer.values) for index, layer in layers},
+            torch.stack(logits)[:-1].log_softmax(-1).cpu(),
+            {"prompt": states[:1], "reply": states[:0:-1]},
+        )
 
     def exact_error(self, prompt: Sequence[int], reply: Reply) -> float:
         return max(token_errors(self.run(prompt, reply.tokens), reply))
 
-    def _forward(self, tokens: list[int], start: int, end: int, cache: Any, keep: int) -> Any:
-        ids, positions = torch.tensor([tokens[start:end]]), torch.arange(start, end)[None]
+    def _forward(self, tokens: list[int], start: int, end: int, cache: Any, keep: int) -> list[Any]:
+        if start == end:
+            return []
+        ids = torch.tensor([tokens[start:end]], device=self.model.device)
+        positions = torch.arange(start, end, device=self.model.device)[None]
         output = self.model(ids, position_ids=positions, past_key_values=cache, logits_to_keep=keep)
-        return output.logits[0]
+        return list(output.logits[0])
 
     def _move(self, keys: torch.Tensor, span: Span, layer: int) -> torch.Tensor:
         """Undo the rotation of the source positions, and apply that of the target's."""
         rotate = sys.modules[type(self.model).__module__].apply_rotary_pos_emb
         rotary = self.model.model.rotary_emb
-        cos, sin = rotary(keys, torch.arange(span.source, span.source_end)[None])
+        per_kind = "layer_type" in inspect.signature(rotary.forward).parameters
+
+        def angles(start: int) -> Any:
+            positions = torch.arange(start, start + span.length, device=keys.device)[None]
+            if hasattr(rotary, "mrope_section"):
+                positions = positions.expand(3, 1, -1)
+            return rotary(keys, positions, *([self._kinds[layer]] if per_kind else []))
+
+        cos, sin = angles(span.source)
         scale = cos**2 + sin**2
         _, plain = rotate(keys, keys, cos / scale, -sin / scale)
-        return rotate(plain, plain, *rotary(keys, torch.arange(span.target, span.end)[None]))[1]
+        return rotate(plain, plain, *angles(span.target))[1]
 
 
 def token_errors(expected: Transcript, reply: Reply) -> list[float]:
@@ -100,8 +143,11 @@ class SessionOracle:
         retracted = spans and reply.meta.get("num_retractions")
         exact = self.oracle.run(prompt, reply.tokens) if retracted else None
         best = float("inf")
-        for source in sources if spans else [None]:
-            expected = self.oracle.run(prompt, reply.tokens, spans, source)
+        # The server may or may not have fed a reply's last token before it kept the state.
+        snapshot = reply.meta.get("scr", {}).get("state")
+        starts = [(t, s) for t in sources for s in (t.states[snapshot] if snapshot else [None])]
+        for source, state in starts if spans else [(None, None)]:
+            expected = self.oracle.run(prompt, reply.tokens, spans, source, state=state)
             errors = token_errors(expected, reply)
             if exact is not None:
                 after = token_errors(exact, reply)

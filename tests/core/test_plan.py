@@ -37,6 +37,7 @@ def token_by_token(match, bounds, options):
             if number:
                 trimmed = target < run.target + options.repair_tokens
                 trimmed |= target >= bounds.prompt_len - options.tail_tokens
+                trimmed |= target >= run.end - options.span_end_tokens
             else:
                 trimmed = source < record.base
             gone = bounds.tree_len <= source if source < record.base else record.evicted
@@ -66,6 +67,7 @@ def test_equals_the_token_by_token_reference(seed):
         min_span_tokens=pick(2, 30),
         repair_tokens=pick(20),
         tail_tokens=pick(1, 40),
+        span_end_tokens=pick(10),
     )
     match = compare(record, prompt, shortest_run(options))
     limit = len(prompt) - 1 if pick(4) else pick(len(prompt))

@@ -93,8 +93,8 @@ def test_generate_streams(tiny, editor):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_responses(client, stream):
-    arguments = {"model": "any", "max_output_tokens": 16, "stream": stream}
+def test_responses(tiny, client, stream):
+    arguments = {"model": str(tiny.model), "max_output_tokens": 16, "stream": stream}
     arguments["extra_headers"] = {"X-Session-Id": uuid.uuid4().hex}
     for text in texts():
         response = client.responses.create(input=text, **arguments)

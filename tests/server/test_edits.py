@@ -3,6 +3,7 @@
 import pytest
 
 from scr.spans import Span
+from scrbench.client import request_body
 
 pytestmark = pytest.mark.release
 
@@ -145,10 +146,13 @@ def test_exact_forgets_a_secret(tiny, editor):
     assert following.report.reason == "prefix_covers"
 
 
-def test_embeddings_as_input_are_served_plainly(tiny):
-    body = {"input_embeds": [[0.1] * 64] * 80, "sampling_params": {"max_new_tokens": 1}}
-    meta = tiny.client.post("/generate", session_id="embeds", **body).json()["meta_info"]
-    assert meta["scr"]["reason"] == "unsupported_request"
+def test_sglangs_own_sessions_are_served_plainly_and_still_close(tiny, editor):
+    own = tiny.client.post("/open_session", capacity_of_str_len=1000).json()
+    body = request_body(editor.text(50), 1, session_params={"id": own})
+    response = tiny.client.http.post("/generate", json=body, headers={"X-Session-Id": "ours"})
+    assert response.json()["meta_info"]["scr"]["reason"] == "unsupported_request"
+    tiny.client.post("/close_session", session_id=own)
+    assert tiny.client.http.post("/generate", json=body).status_code >= 400
 
 
 def test_a_client_cannot_forge_a_ticket(tiny, editor):

@@ -86,7 +86,7 @@ def test_spans_in_a_batch_with_decoding_rows(cramped, editor):
 
 @pytest.mark.parametrize("overlap", [[], ["--disable-overlap-schedule"]], ids=["overlap", "serial"])
 def test_retraction(lab, overlap):
-    env = {"SGLANG_TEST_RETRACT": "1", "SGLANG_TEST_RETRACT_INTERVAL": "5"}
+    env = {"SGLANG_TEST_RETRACT": "1", "TEST_PATCH": "support.faults:retract_often"}
     with lab.serve("--page-size", 4, *overlap, env=env) as running:
         replies = concurrently(running, 4, 5, 400, new_tokens=30)
         assert any(reply.meta["num_retractions"] and reply.report.spans for reply in replies)
@@ -178,7 +178,8 @@ def test_a_weight_update_ends_sessions_even_without_a_flush(lab, editor):
 
 def test_adapters_do_not_share_a_session(lab, editor, tmp_path):
     adapter, merged = checkpoints.build_adapter(lab.model(), tmp_path)
-    with lab.serve("--lora-paths", f"tuned={adapter}", "--max-loras-per-batch", 2) as running:
+    flags = ["--lora-paths", f"tuned={adapter}", "--lora-backend", "torch_native"]
+    with lab.serve(*flags, env={"TEST_PATCH": "support.faults:no_pinned_memory"}) as running:
         session = edited_session(running, editor)
         running.model = merged
         tuned = running.session(session_id=session.id, lora_path="tuned")

@@ -35,9 +35,7 @@ def test_the_comparison_can_fail(tiny, editor):
     source = session.oracle.history[-1]
     report = session.send(old[:100] + old[200:])
     assert tiny.oracle.exact_error(session.prompt, session.reply) > 2 * tiny.lab.tolerance
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tiny.oracle, "_move", lambda keys, span, layer: keys)
-        unrotated = tiny.oracle.run(session.prompt, session.reply.tokens, report.spans, source)
+    unrotated = tiny.oracle.run(session.prompt, session.reply.tokens, report.spans, source, False)
     assert max(token_errors(unrotated, session.reply)) > 2 * tiny.lab.tolerance
 
 

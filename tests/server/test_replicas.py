@@ -31,7 +31,8 @@ def test_data_parallel(lab, editor):
 def test_sglangs_router(lab):
     """The set-up in docs/operations.md."""
     router = servers.command(sys.executable, "-m", "sglang_router.launch_router")
-    with lab.serve() as one, lab.serve() as two:
+    header = ["--scr-session-header", "X-SMG-Routing-Key"]
+    with lab.serve(*header) as one, lab.serve(*header) as two:
         flags = ["--worker-urls", one.server.url, two.server.url, "--policy", "manual"]
         flags += ["--prometheus-host", "127.0.0.1", "--prometheus-port", servers.free_port()]
         with servers.running(flags, spawn=router, timeout=120) as front:
@@ -47,7 +48,7 @@ def test_sglangs_router(lab):
                         model=str(lab.model()),
                         messages=[{"role": "user", "content": f"{session} {'ha' * turn} {text}"}],
                         max_tokens=1,
-                        extra_headers={"X-SMG-Routing-Key": session, "X-Session-Id": session},
+                        extra_headers={"X-SMG-Routing-Key": session},
                     )
                     assert response.sglext["scr"]["reason"] == (None if turn else "first_turn")
         counts = [running.client.usage()["sessions"] for running in (one, two)]

@@ -1,6 +1,26 @@
-"""Ways to break a server before it starts."""
+"""Changes to a forked server before it starts, named by TEST_PATCH."""
 
 import dataclasses
+
+import torch
+
+
+def retract_often():
+    """SGLang read its own switch for this before the fork."""
+    from sglang.srt.managers import scheduler
+
+    scheduler.TEST_RETRACT = True
+
+
+def no_pinned_memory():
+    """SGLang's LoRA code pins memory, which needs a CUDA driver."""
+
+    def unpinned(create):
+        return lambda *args, pin_memory=False, **kwargs: create(*args, **kwargs)
+
+    for name in ("tensor", "zeros", "empty"):
+        setattr(torch, name, unpinned(getattr(torch, name)))
+    torch.Tensor.pin_memory = lambda tensor: tensor
 
 
 def wrong_layout():

@@ -8,13 +8,13 @@ from typing import Any
 
 from fastapi import HTTPException
 
-from scr.config import InvalidInputError, Options, check_session_id
+from scr.config import InvalidInputError, Options, Settings, check_session_id
 from scr.report import Reason, Report
 from scr_sglang.api.exchange import Exchange, PromptReport, current
 from scr_sglang.ticket import Ticket, put_ticket
 from scr_sglang.turn import REPORT_KEY
 
-_HEADER = "X-Session-Id"
+_HEADER = Settings.from_env().session_header
 
 
 async def read_body(original: Callable[..., Awaitable[Any]], request: Any) -> Any:

@@ -14,7 +14,6 @@ _FLAGS = {
     "--dtype": "float32",
     "--attention-backend": ATTENTION_BACKEND,
     "--sampling-backend": "pytorch",
-    "--lora-backend": "torch_native",
     # SGLang lowers the second to what the first leaves room for.
     "--mem-fraction-static": "0.6",
     "--max-total-tokens": "65536",
@@ -38,6 +37,9 @@ def enter(ranks: int) -> dict[str, str]:
     """Prepare this process and its children. Returns the defaults for SGLang's flags."""
     os.environ[_MARKER] = os.environ["SGLANG_USE_CPU_ENGINE"] = "1"
     os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")  # Compiling needs a C++ toolchain.
+    # Otherwise glibc hands each large activation back to the kernel, and faults it in again.
+    os.environ.setdefault("MALLOC_MMAP_THRESHOLD_", str(256 << 20))
+    os.environ.setdefault("MALLOC_TRIM_THRESHOLD_", str(512 << 20))
     sys.path.insert(0, _STAND_INS)  # Spawned children inherit the path.
     if ranks > 1:
         cores = sorted(os.sched_getaffinity(0))

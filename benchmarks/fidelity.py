@@ -1,0 +1,179 @@
+"""How far do reused entries move a model's next-token distribution from an exact prefill's?"""
+
+import argparse
+import sys
+from pathlib import Path
+from typing import Any
+
+import httpx
+import numpy as np
+from matplotlib.figure import Figure
+from rich import box
+from rich.console import Console
+from rich.progress import track
+from rich.table import Table
+
+from scr.cli import DEFAULT_MODEL
+from scr.config import PAPER, InvalidInputError, Options
+from scr.replay.render import Renderer
+from scrbench import results
+from scrbench.client import Client, RequestError
+from scrbench.fidelity_models import UNROTATED, Local, Outcome, Remote
+from scrbench.fidelity_tasks import Case, Tasks, from_trace
+
+Arms = dict[str, dict[str, Any]]
+Summary = dict[str, dict[str, dict[str, Any]]]  # By task, arm and measure.
+
+ARMS: Arms = {"exact": {"exact": True}, "paper": dict(PAPER), "default": {}}
+SWEEP = ["repair_tokens=0", "repair_tokens=16", "repair_tokens=96", "max_spans=1"]
+TASKS = ["needle", "changed", "deleted", "chain"]
+
+
+def parse_arm(text: str) -> dict[str, int]:
+    try:
+        options = {key: int(n) for key, n in (item.split("=") for item in text.split(","))}
+    except ValueError:
+        raise InvalidInputError(f"--sweep: {text!r} is not OPTION=N[,OPTION=N...]") from None
+    Options.parse(options)
+    return options
+
+
+def measures(case: Case, exact: Outcome, outcome: Outcome) -> dict[str, float]:
+    p, q = exact.logprobs.double(), outcome.logprobs.double()
+    values = {
+        "kl": float((p.exp() * (p - q)).sum(-1).mean()),
+        "top1": float((p[:, :-1].argmax(-1) == q[:, :-1].argmax(-1)).double().mean()),
+        "computed": outcome.report.computed_tokens,
+        "spans": len(outcome.report.spans),
+    }
+    if case.probe is not None:
+        values["fact_logprob"] = float(outcome.chosen[case.probe].sum())
+    return values
+
+
+def summarise(rows: dict[str, list[dict[str, float]]]) -> dict[str, dict[str, Any]]:
+    """Means with 95% intervals, from a bootstrap that draws the same cases for every arm."""
+    count = len(rows["exact"])
+    draws = np.vstack([np.arange(count), np.random.default_rng(0).integers(0, count, (2000, count))])
+    means = {
+        arm: {name: np.array([row[name] for row in own])[draws].mean(1) for name in own[0]}
+        for arm, own in rows.items()
+    }
+    for own in means.values():
+        own["kl_over_paper"] = own["kl"] / np.maximum(means["paper"]["kl"], 1e-12)
+    return {
+        arm: {
+            name: {"mean": values[0], "interval": np.percentile(values, [2.5, 97.5]).tolist()}
+            for name, values in own.items()
+        }
+        for arm, own in means.items()
+    }
+
+
+def table(summary: Summary, counts: dict[str, int]) -> Table:
+    def show(figure: dict[str, Any] | None, style: str) -> str:
+        if figure is None:
+            return ""
+        mean, low, high = (format(value, style) for value in (figure["mean"], *figure["interval"]))
+        return mean if low == high else f"{mean} [{low}, {high}]"
+
+    titles = ["task (cases)", "arm", "computed", "spans", "mean KL", "KL / paper's", "top-1"]
+    out = Table(*titles, "fact logprob", box=box.SIMPLE, caption="mean [95% interval]")
+    for task, arms in summary.items():
+        for arm, row in arms.items():
+            out.add_row(
+                f"{task} ({counts[task]})" if arm == "exact" else "",
+                arm,
+                f"{row['computed']['mean']:.0f}",
+                f"{row['spans']['mean']:.1f}",
+                show(row["kl"], ".4f"),
+                show(row["kl_over_paper"], ".2f"),
+                show(row["top1"], ".1%"),
+                show(row.get("fact_logprob"), ".2f"),
+            )
+        out.add_section()
+    return out
+
+
+def plot(summary: Summary, title: str, path: Path) -> None:
+    figure = Figure(figsize=(3 + 3.2 * len(summary), 3.6), layout="constrained")
+    panels = figure.subplots(1, len(summary), squeeze=False, sharey=True)[0]
+    for axes, (task, arms) in zip(panels, summary.items(), strict=True):
+        for arm, row in list(arms.items())[1:]:
+            kl = row["kl"]
+            errors = [[abs(end - kl["mean"])] for end in kl["interval"]]
+            axes.errorbar(row["computed"]["mean"], kl["mean"], errors, fmt="o", label=arm)
+        exact = arms["exact"]["computed"]["mean"]
+        axes.set(title=task, xlabel=f"tokens computed (exact: {exact:.0f})", yscale="log")
+    panels[0].set_ylabel("mean KL from the exact prefill")
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right center", frameon=False)
+    figure.suptitle(title, fontsize=10, parse_math=False)
+    figure.savefig(path, dpi=110)
+
+
+def cases_of(args: argparse.Namespace, renderer: Renderer) -> dict[str, list[Case]]:
+    if not args.trace:
+        makers = Tasks(renderer, args.seed).all()
+        # A chain costs as much as 50 other cases.
+        counts = {task: max(args.cases // 8, 1) if task == "chain" else args.cases for task in TASKS}
+        return {task: [makers[task]() for _ in range(counts[task])] for task in args.tasks}
+    sessions = from_trace(args.trace, renderer, args.max_tokens, args.seed)
+    sessions = {"all": sessions, "even": sessions[::2], "odd": sessions[1::2]}[args.sessions]
+    cases = [case for own in sessions for case in own]
+    if not cases:
+        raise InvalidInputError(f"{args.trace} has no reply that follows an older tool result")
+    picked = np.random.default_rng(args.seed).permutation(len(cases))[: args.cases]
+    return {"trace": [cases[index] for index in picked]}
+
+
+def measure(args: argparse.Namespace, console: Console) -> None:
+    arms = {**ARMS, **{text: parse_arm(text) for text in args.sweep}}
+    client = Client(args.url) if args.url else None
+    if client and "scr" not in client.info():
+        raise InvalidInputError(f"{args.url} does not serve with Suffix Cache Reuse")
+    name = args.model or (client.info()["model_path"] if client else DEFAULT_MODEL)
+    tasks = cases_of(args, Renderer(name))
+    model = Remote(client) if client else Local(name)
+    if client is None:  # No server can be asked to do this.
+        arms["keys not rotated"] = {UNROTATED: True}
+
+    summary = {}
+    for task, cases in tasks.items():
+        rows: dict[str, list[dict[str, float]]] = {arm: [] for arm in arms}
+        for case in track(cases, task, console=console, transient=True):
+            outcomes = {arm: model.run(case, options) for arm, options in arms.items()}
+            for arm, outcome in outcomes.items():
+                rows[arm].append(measures(case, outcomes["exact"], outcome))
+        summary[task] = summarise(rows)
+    counts = {task: len(cases) for task, cases in tasks.items()}
+    console.print(table(summary, counts))
+    results.write(Path(f"{args.out}.json"), model=name, arms=arms, cases=counts, results=summary)
+    plot(summary, name, Path(f"{args.out}.png"))
+    console.print(f"Wrote {args.out}.json and {args.out}.png.")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--model", help=f"run it in Transformers (default {DEFAULT_MODEL})")
+    add("--url", help="ask this running `scr serve` instead")
+    add("--tasks", nargs="+", choices=TASKS, default=TASKS)
+    add("--trace", metavar="FILE", help="instead of the tasks, prune tool results in these chats")
+    add("--sessions", choices=["all", "even", "odd"], default="all", help="to hold half out")
+    add("--max-tokens", type=int, default=1000, help="longest prompt made from a trace")
+    add("--cases", type=int, default=16, help="per task; an eighth as many chains (default 16)")
+    add("--sweep", nargs="*", default=SWEEP, metavar="OPTION=N,...", help="more arms")
+    add("--seed", type=int, default=0)
+    add("--out", type=Path, default=Path("results/fidelity"), help="writes OUT.json and OUT.png")
+    args = parser.parse_args()
+    if args.cases < 1:
+        parser.error("--cases must be positive")
+    console = Console(markup=False, highlight=False, width=None if sys.stdout.isatty() else 190)
+    try:
+        measure(args, console)
+    except (InvalidInputError, RequestError, httpx.HTTPError, OSError) as error:
+        sys.exit(f"fidelity: {error}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,104 @@
+"""Two ways to get a case's next-token distributions: Transformers, or a running server."""
+
+import uuid
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from scr.config import Settings
+from scr.plan import MAX_MOVES, Bounds, make_plan, shortest_run
+from scr.records import best_match
+from scr.report import Report
+from scr.sessions import SessionKey, SessionStore
+from scr.slots import NO_PAGES, PageLedger
+from scr.spans import Span
+from scrbench.client import Client
+from scrbench.fidelity_tasks import Case
+from scrbench.oracle import Oracle, Transcript
+
+UNROTATED = "unrotated"  # An option that only `Local` has.
+_TOP = 64
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    """Per token of the continuation: a distribution, and the logprob of that token."""
+
+    logprobs: torch.Tensor
+    chosen: torch.Tensor
+    report: Report
+
+
+class Local:
+    """The server's planner, carried out by the Transformers oracle in float32."""
+
+    def __init__(self, model: str) -> None:
+        self._oracle = Oracle(model, "cuda" if torch.cuda.is_available() else "cpu")
+        self._first: Transcript | None = None
+
+    def run(self, case: Case, options: Mapping[str, Any]) -> Outcome:
+        if self._first is None or self._first.tokens != case.turns[0]:
+            self._first = self._oracle.run(case.turns[0], [])
+        known = {key: value for key, value in options.items() if key in Settings.model_fields}
+        settings = Settings(**known)
+        store = SessionStore(settings, PageLedger(1 << 20, lambda pages: None), 1)
+        session, source = store.join(SessionKey("case"), 0), self._first
+        store.keep(session, np.array(source.tokens, dtype=np.int32), len(source.tokens))
+
+        for prompt in case.turns[-1:] if options.get("exact") else case.turns[1:]:
+            tokens = np.array(prompt, dtype=np.int32)
+            match = best_match(session.records, tokens, shortest_run(settings), {})
+            assert match is not None
+            record, limit = match.record, len(prompt) - 1
+            prefix = min(match.common, record.base, limit)
+            bounds = Bounds(len(prompt), prefix, limit, record.base, MAX_MOVES["float32"])
+            spans = () if options.get("exact") else make_plan(match, bounds, settings).spans
+            reply = case.continuation if prompt is case.turns[-1] else []
+            reused = [Span(0, 0, prefix), *spans] if prefix else spans
+            source = self._oracle.run(prompt, reply, reused, source, not options.get(UNROTATED))
+            lease = store.lease(match, spans, prefix) if spans else None
+            own = NO_PAGES
+            if lease is not None:
+                own = store.ledger.adopt(len(prompt) - max(spans[0].target, lease.borrowed_end))
+            store.keep(session, tokens, len(prompt), lease=lease, own=own, replaces=record)
+        chosen = source.logprobs[range(len(reply)), reply]
+        return Outcome(source.logprobs, chosen, Report(len(prompt), prefix, spans, None))
+
+
+class Remote:
+    """Distributions over the exact answer's 64 likeliest tokens and one for all others.
+
+    Merging tokens can only lower a divergence, so this gives a lower bound. Run `exact` first.
+    """
+
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        self._tail_tokens = client.info()["scr"]["tail_tokens"]
+        self._likely: list[list[int]] = []
+
+    def run(self, case: Case, options: Mapping[str, Any]) -> Outcome:
+        fields: dict[str, Any] = {"session_id": uuid.uuid4().hex, "cache_salt": uuid.uuid4().hex}
+        exact, prompt = bool(options.get("exact")), case.turns[-1]
+        for earlier in case.turns[:1] if exact else case.turns[:-1]:
+            self._client.timed(earlier, 1, scr=dict(options), **fields)
+        # The server takes the continuation for part of the prompt.
+        tail = options.get("tail_tokens", self._tail_tokens) + len(case.continuation)
+        fields |= {"scr": {**options, "tail_tokens": tail}, "logprob_start_len": len(prompt) - 1}
+        if not exact:
+            fields["token_ids_logprob"] = sorted({t for row in self._likely for t in row})
+        whole = prompt + case.continuation
+        reply = self._client.generate(whole, 1, top_logprobs_num=_TOP if exact else 0, **fields)
+        self._client.post("/close_session", session_id=fields["session_id"])
+
+        given = reply.meta["input_top_logprobs" if exact else "input_token_ids_logprobs"][1:]
+        rows = [{token: logprob for logprob, token, _ in row} for row in given]
+        if exact:
+            self._likely = [list(row) for row in rows]
+        top = torch.tensor([[r[t] for t in own] for r, own in zip(rows, self._likely, strict=True)])
+        others = (1 - top.double().exp().sum(-1, keepdim=True)).clamp(min=1e-9).log()
+        chosen = torch.tensor([value for value, _, _ in reply.meta["input_token_logprobs"][1:]])
+        report = Report(len(prompt), reply.report.prefix_tokens, reply.report.spans, None)
+        return Outcome(torch.cat([top, others.float()], -1), chosen, report)

@@ -1,0 +1,149 @@
+"""Edits on which to measure what reuse does to a model's next tokens."""
+
+import random
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from scr.replay.log import Entry, read_log
+from scr.replay.render import Renderer
+
+CONTINUATION_TOKENS = 40
+PLACEHOLDER = "[Output removed to save space.]"
+
+Messages = list[dict[str, Any]]
+
+
+@dataclass(frozen=True, slots=True)
+class Case:
+    turns: list[list[int]]  # One session. Only its last turn is measured.
+    continuation: list[int]
+    probe: slice | None = None  # The tokens of the continuation that state the task's fact.
+
+
+_NAMES = "Amber Birch Cedar Delta Ember Flint Garnet Heron Indigo Juniper Kestrel Larch".split()
+_THINGS = "pump valve boiler conveyor sensor crane filter generator mixer oven press fan".split()
+_EVENTS = [
+    "was inspected and showed no fault",
+    "ran hot, so its load was lowered",
+    "was cleaned and put back to work",
+    "needs a new seal before next month",
+    "stopped twice during the night shift",
+    "passed its pressure test",
+]
+
+
+class Tasks:
+    """Seeded chats about a plant's maintenance log."""
+
+    def __init__(self, renderer: Renderer, seed: int) -> None:
+        self._renderer = renderer
+        self._random = random.Random(seed)
+
+    def all(self) -> dict[str, Callable[[], Case]]:
+        return {
+            "needle": self.needle,
+            "changed": self.changed_fact,
+            "deleted": self.deleted_fact,
+            "chain": self.chain,
+        }
+
+    def needle(self) -> Case:
+        """The fact is inside a span that moves."""
+        code = self._code()
+        rest = [self._step(), self._step(f"The code of the store room is {code}."), self._step()]
+        return self._case([self._step(), *rest], [self._step(removed=True), *rest], code)
+
+    def changed_fact(self) -> Case:
+        """The fact changes, and the text after it was computed when it was otherwise."""
+        code = self._code()
+        rest = [self._step("That code opens the store room from today on."), self._step()]
+        old, new = (_exchange(f"The code of the store room is {c}.") for c in (self._code(), code))
+        return self._case([old, *rest], [new, *rest], code)
+
+    def deleted_fact(self) -> Case:
+        """The probe is the deleted fact, so here a higher probability is a leak."""
+        code = self._code()
+        rest = [self._step("That code opens the store room from today on."), self._step()]
+        secret = _exchange(f"The code of the store room is {code}.")
+        return self._case([secret, *rest], [self._step(removed=True), *rest], code)
+
+    def chain(self, edits: int = 50) -> Case:
+        """A status note at the start is rewritten every turn, so the rest outlives them all."""
+        code = self._code()
+        rest = [self._step(), self._step(f"The code of the store room is {code}."), self._step()]
+        states = [[_exchange(f"Status: {self._sentence()}"), *rest] for _ in range(edits + 1)]
+        last = self._case(*states[-2:], code)
+        earlier = [_prompt(self._renderer, _flat(state)) for state in states[:-2]]
+        return Case(earlier + last.turns, last.continuation, last.probe)
+
+    def _case(self, old: list[Messages], new: list[Messages], code: str) -> Case:
+        question = {"role": "user", "content": "What is the code of the store room?"}
+        turns = [_flat(old), [*_flat(new), question]]
+        lead, fact, rest = (
+            self._renderer.encode(text).tolist()
+            for text in ("The code of the store room is", f" {code}", f". {self._sentence()}")
+        )
+        prompts = [_prompt(self._renderer, messages) for messages in turns]
+        return Case(prompts, lead + fact + rest, slice(len(lead), len(lead) + len(fact)))
+
+    def _step(self, fact: str = "", removed: bool = False) -> Messages:
+        lines = [self._sentence() for _ in range(5)]
+        lines.insert(3, fact)
+        return _exchange(PLACEHOLDER if removed else " ".join(filter(None, lines)))
+
+    def _sentence(self) -> str:
+        pick = self._random.choice
+        return f"The {pick(_THINGS)} in hall {pick(_NAMES)} {pick(_EVENTS)}."
+
+    def _code(self) -> str:
+        return str(self._random.randrange(1000, 10000))
+
+
+def from_trace(path: str, renderer: Renderer, max_tokens: int, seed: int) -> list[list[Case]]:
+    """By session: turns whose reply the trace holds, with one or two tool results removed.
+
+    Long messages are cut short and old ones are dropped, to fit `max_tokens`.
+    """
+    longest: dict[str | None, Messages] = {}
+    for entry in read_log(path, partial(print, file=sys.stderr)):
+        longest[entry.session_id] = entry.body["messages"]
+    rng = random.Random(seed)
+    return [list(_pruned(own, renderer, max_tokens, rng)) for own in longest.values()]
+
+
+def _pruned(chat: Messages, renderer: Renderer, limit: int, rng: random.Random) -> Iterator[Case]:
+    chat = [_shortened(message, limit * 2 // 5) for message in chat]
+    head = chat[:1] if chat[0]["role"] == "system" else []
+    for end, reply in enumerate(chat):
+        if reply["role"] != "assistant" or not isinstance(reply.get("content"), str):
+            continue
+        window = chat[len(head) : end]
+        while len(window) > 2 and len(_prompt(renderer, head + window)) > limit:
+            window = window[1:]
+        results = [i for i, m in enumerate(window[:-3]) if m["role"] == "tool" and m.get("content")]
+        continuation = renderer.encode(reply["content"])[:CONTINUATION_TOKENS].tolist()
+        if results and len(continuation) >= 16:
+            cut = rng.sample(results, min(rng.choice([1, 2]), len(results)))
+            new = [{**m, "content": PLACEHOLDER} if i in cut else m for i, m in enumerate(window)]
+            turns = [_prompt(renderer, head + window[:-1]), _prompt(renderer, head + new)]
+            yield Case(turns, continuation)
+
+
+def _shortened(message: dict[str, Any], characters: int) -> dict[str, Any]:
+    content = message.get("content")
+    return {**message, "content": content[:characters]} if isinstance(content, str) else message
+
+
+def _exchange(text: str) -> Messages:
+    return [{"role": "user", "content": text}, {"role": "assistant", "content": "Noted."}]
+
+
+def _flat(steps: list[Messages]) -> Messages:
+    return [message for step in steps for message in step]
+
+
+def _prompt(renderer: Renderer, messages: Messages) -> list[int]:
+    return list(renderer.prompt(Entry(0, {"messages": messages}, None)).tolist())
