@@ -25,7 +25,7 @@ Arms = dict[str, dict[str, Any]]
 Summary = dict[str, dict[str, dict[str, Any]]]  # By task, arm and measure.
 
 ARMS: Arms = {"exact": {"exact": True}, "paper": dict(PAPER), "default": {}}
-SWEEP = ["repair_tokens=0", "repair_tokens=16", "repair_tokens=96", "max_spans=1"]
+SWEEP = ["repair_tokens=0", "repair_tokens=32", "repair_tokens=96", "max_spans=1"]
 TASKS = ["needle", "changed", "deleted", "chain"]
 
 
@@ -54,7 +54,9 @@ def measures(case: Case, exact: Outcome, outcome: Outcome) -> dict[str, float]:
 def summarise(rows: dict[str, list[dict[str, float]]]) -> dict[str, dict[str, Any]]:
     """Means with 95% intervals, from a bootstrap that draws the same cases for every arm."""
     count = len(rows["exact"])
-    draws = np.vstack([np.arange(count), np.random.default_rng(0).integers(0, count, (2000, count))])
+    draws = np.vstack(
+        [np.arange(count), np.random.default_rng(0).integers(0, count, (2000, count))]
+    )
     means = {
         arm: {name: np.array([row[name] for row in own])[draws].mean(1) for name in own[0]}
         for arm, own in rows.items()
@@ -115,7 +117,9 @@ def cases_of(args: argparse.Namespace, renderer: Renderer) -> dict[str, list[Cas
     if not args.trace:
         makers = Tasks(renderer, args.seed).all()
         # A chain costs as much as 50 other cases.
-        counts = {task: max(args.cases // 8, 1) if task == "chain" else args.cases for task in TASKS}
+        counts = {
+            task: max(args.cases // 8, 1) if task == "chain" else args.cases for task in TASKS
+        }
         return {task: [makers[task]() for _ in range(counts[task])] for task in args.tasks}
     sessions = from_trace(args.trace, renderer, args.max_tokens, args.seed)
     sessions = {"all": sessions, "even": sessions[::2], "odd": sessions[1::2]}[args.sessions]

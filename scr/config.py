@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from typing import Self
+from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
@@ -32,10 +32,10 @@ class Settings(BaseModel):
         default=6, ge=0, le=MAX_SPANS, description="most spans moved per request, longest first"
     )
     min_span_tokens: int = Field(
-        default=32, ge=1, description="shortest run worth reusing, after trimming"
+        default=16, ge=1, description="shortest run worth reusing, after trimming"
     )
     repair_tokens: int = Field(
-        default=32,
+        default=48,
         ge=0,
         le=MAX_REPAIR_TOKENS,
         description="tokens recomputed at the start of each span that follows a change",
@@ -50,6 +50,22 @@ class Settings(BaseModel):
         ge=0,
         le=MAX_REPAIR_TOKENS,
         description="tokens recomputed at the end of each span that follows a change",
+    )
+    max_staleness: int = Field(
+        default=32, ge=1, le=60_000, description="most edits that an entry outlives"
+    )
+    hybrid_prefix: Literal["recompute", "reuse"] = Field(
+        default="recompute",
+        description="recompute or reuse a hybrid's unchanged prefix where no checkpoint covers it",
+    )
+    refresh: Literal["off", "idle"] = Field(
+        default="off", description="idle: recompute approximate entries while no request waits"
+    )
+    refresh_chunk_tokens: int = Field(
+        default=256, ge=1, le=8192, description="most tokens that a refresh computes at a time"
+    )
+    infer_sessions: bool = Field(
+        default=False, description="find sessions of requests without an id, by earlier replies"
     )
     session_ttl: float = Field(
         default=3600, gt=0, description="seconds after which an unused session is dropped"

@@ -71,7 +71,7 @@ def find_runs(old: Tokens, new: Tokens, min_length: int) -> list[Span]:
     return _longest_first(grower.runs, len(new), min_length)
 
 
-def _window_hashes(tokens: Tokens, block: int, aligned: bool) -> Hashes:
+def window_hashes(tokens: Tokens, block: int, aligned: bool) -> Hashes:
     """A polynomial hash of every window of `block` tokens, or of the aligned ones only."""
     hashes = tokens.astype(np.uint64)
     width, factor = 1, _MULTIPLIER
@@ -92,7 +92,7 @@ class _BlockIndex:
         whole = old[: len(old) // block * block]
         hashes = np.concatenate(
             [
-                _window_hashes(whole[start : start + _STRIDE], block, aligned=True)
+                window_hashes(whole[start : start + _STRIDE], block, aligned=True)
                 for start in range(0, len(whole), _STRIDE)
             ]
         )
@@ -113,7 +113,7 @@ class _BlockIndex:
         targets, buckets = [], []
         for start in range(0, len(new) - self.block + 1, _STRIDE):
             piece = new[start : start + _STRIDE + self.block - 1]
-            hashes = _window_hashes(piece, self.block, aligned=False)
+            hashes = window_hashes(piece, self.block, aligned=False)
             hits = np.flatnonzero(self._sieve.take((hashes >> self._drop).view(np.int64)))
             found = np.searchsorted(self._hashes, hashes[hits]).clip(max=len(self._hashes) - 1)
             equal = self._hashes[found] == hashes[hits]

@@ -21,9 +21,18 @@ class FlopModel:
         head_size = config.get("head_dim") or width // heads
         kv_heads = config.get("num_key_value_heads") or heads
         linear = (config.get("layer_types") or []).count("linear_attention")
+        if not linear and (interval := config.get("full_attention_interval")):
+            linear = layers - layers // interval
 
-        query_sized = 3 if config.get("attn_output_gate") else 2
+        query_sized = 3 if config.get("attn_output_gate", bool(linear)) else 2
         weights = (layers - linear) * width * head_size * (query_sized * heads + 2 * kv_heads)
+        per_pair = 4 * heads * head_size
+        if latent := config.get("kv_lora_rank"):  # As in a prefill, which expands the latent.
+            plain, rotary = config["qk_nope_head_dim"], config["qk_rope_head_dim"]
+            value, query = config["v_head_dim"], config.get("q_lora_rank")
+            weights = width * (latent + rotary) + heads * (latent * (plain + value) + value * width)
+            weights += heads * (plain + rotary) * (query or width) + width * (query or 0)
+            weights, per_pair = layers * weights, 2 * heads * (plain + rotary + value)
         if linear:
             keys = config["linear_num_key_heads"] * config["linear_key_head_dim"]
             value_heads = config["linear_num_value_heads"]
@@ -38,7 +47,7 @@ class FlopModel:
             active += config.get("shared_expert_intermediate_size") or 0
         dense_layers = config.get("first_k_dense_replace") or 0
         weights += 3 * width * (dense_layers * dense + (layers - dense_layers) * active)
-        return cls(2 * weights, 4 * (layers - linear) * heads * head_size)
+        return cls(2 * weights, (layers - linear) * per_pair)
 
     def of_gaps(self, gaps: Iterable[Gap]) -> float:
         return sum(

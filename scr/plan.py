@@ -1,5 +1,7 @@
 """Choose which surviving runs to reuse."""
 
+import dataclasses
+import sys
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,11 +9,15 @@ from numpy.typing import NDArray
 
 from scr.config import MAX_SPANS, Settings
 from scr.records import Match
-from scr.report import Reason
+from scr.report import Reason, Report, State
 from scr.spans import Span
 
 # Every move rounds the keys again. By KV dtype: the moves after which a token is recomputed.
 MAX_MOVES = {"float32": 10_000, "float16": 128, "bfloat16": 16, "float8_e4m3fn": 2}
+NOWHERE = sys.maxsize
+
+# A chat template may take back this much of a prompt, such as the opening of a reasoning block.
+_RETRACTED_TOKENS = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +29,7 @@ class Bounds:
     limit: int  # Everything from here on must be computed: its logits are wanted.
     tree_len: int  # The record's exact part is still in the tree up to here.
     max_moves: int
+    hybrid: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +38,17 @@ class Plan:
 
     spans: tuple[Span, ...] = ()
     reason: Reason | None = None
+    exact_len: int = NOWHERE  # The request's entries from here on will be approximate.
+    state: State | None = None  # The snapshot that a hybrid continues from, at `start`.
+
+    @property
+    def start(self) -> int:
+        return self.spans[0].target if self.spans else NOWHERE
+
+    def report(self, prompt_len: int, prefix_len: int, reason: Reason | None = None) -> Report:
+        approximate = max(prompt_len - self.exact_len, 0)
+        reason = reason or self.reason
+        return Report(prompt_len, prefix_len, self.spans, reason, approximate, self.state)
 
 
 def shortest_run(settings: Settings) -> int:
@@ -39,6 +57,45 @@ def shortest_run(settings: Settings) -> int:
 
 
 def make_plan(match: Match, bounds: Bounds, settings: Settings) -> Plan:
+    plan = _choose(match, bounds, settings, len(match.record.tokens))
+    if not bounds.hybrid or not plan.spans:
+        return plan
+    record, reason = match.record, Reason.EVICTED
+    if record.state_age >= settings.max_staleness and plan.spans[-1].end > match.common:
+        return Plan(reason=Reason.MAX_STALENESS)
+    states: tuple[State, ...] = ("reply", "prompt")
+    for state in states:
+        if state in record.snapshots and len(record.snapshots[state].pages):
+            if (continued := _continue_from(state, match, bounds, settings)) is not None:
+                return continued
+            if state == "prompt":
+                reason = Reason.NO_SURVIVING_SPAN
+    return Plan(reason=reason)
+
+
+def _continue_from(state: State, match: Match, bounds: Bounds, settings: Settings) -> Plan | None:
+    """The plan that reuses only text that the snapshot has seen, if the snapshot suits."""
+    record = match.record
+    seen = record.snapshots[state].position
+    if state == "reply" and match.common < seen and all(r.source_end < seen for r in match.runs):
+        return None
+    plan = _choose(match, bounds, settings, seen)
+    if not plan.spans:
+        return None
+    surplus = seen - plan.spans[-1].source_end
+    if plan.spans[-1].end <= match.common:
+        # No edit, so the state must not know text that was taken back, such as a discarded
+        # reply. An exact conversation stays exact.
+        lenient = state == "prompt" and record.exact_len < seen <= bounds.prompt_len
+        if surplus > (_RETRACTED_TOKENS if lenient else 0):
+            return None
+    exact_len = plan.exact_len
+    if surplus or len(plan.spans) > 1:
+        exact_len = min(exact_len, plan.spans[0].end)
+    return dataclasses.replace(plan, exact_len=exact_len, state=state)
+
+
+def _choose(match: Match, bounds: Bounds, settings: Settings, source_limit: int) -> Plan:
     record = match.record
     wanted = _candidates(match, bounds, settings, bounds.limit)
     if not wanted:
@@ -49,27 +106,49 @@ def make_plan(match: Match, bounds: Bounds, settings: Settings) -> Plan:
     present = np.ones(len(record.tokens), dtype=np.bool_)
     present[bounds.tree_len : record.base] = False
     present[record.base :] = not record.evicted
-    spans = _split(wanted, present, settings)
-    if not spans:
+    present[source_limit:] = False
+    shortest = settings.min_span_tokens
+    unchanged = [span for span in wanted if span.end <= match.common]
+    unchanged = _split(unchanged, present, _shortest_unchanged(bounds, settings))
+    changed = _split([span for span in wanted if span.end > match.common], present, shortest)
+    if not unchanged and not changed:
         return Plan(reason=Reason.EVICTED)
 
-    moved = _split(
-        [span for span in spans if span.shift], record.moves < bounds.max_moves, settings
-    )
-    unmoved = [span for span in spans if not span.shift]
+    changed = _split(changed, record.ages < settings.max_staleness, shortest)
+    if not unchanged and not changed:
+        return Plan(reason=Reason.MAX_STALENESS)
+
+    moved = _split([s for s in changed if s.shift], record.moves < bounds.max_moves, shortest)
+    unmoved = unchanged + [span for span in changed if not span.shift]
     if not moved and not unmoved:
         return Plan(reason=Reason.MOVE_LIMIT)
 
     chosen = _longest(moved, settings.max_spans) + _longest(unmoved, MAX_SPANS)
     if not chosen:
         return Plan(reason=Reason.MAX_SPANS)
-    return Plan(tuple(sorted(chosen, key=lambda span: span.target)))
+    chosen.sort(key=lambda span: span.target)
+    exact = min(match.common, record.exact_len)
+    approximate = (max(span.target, exact) for span in chosen if span.end > exact)
+    return Plan(tuple(chosen), exact_len=next(approximate, NOWHERE))
+
+
+def _reuses_prefix(bounds: Bounds, settings: Settings) -> bool:
+    return bounds.hybrid and settings.hybrid_prefix == "reuse"
+
+
+def _shortest_unchanged(bounds: Bounds, settings: Settings) -> int:
+    return 1 if _reuses_prefix(bounds, settings) else settings.min_span_tokens
 
 
 def _candidates(match: Match, bounds: Bounds, settings: Settings, limit: int) -> list[Span]:
     # The common prefix follows no change, so it needs no repair. Its exact part is left to the
     # tree: reusing that as a span would make an exact request private for nothing.
-    unchanged = Span(0, 0, match.common).clip(max(bounds.prefix_len, match.record.base), limit)
+    start = max(bounds.prefix_len, match.record.base)
+    if _reuses_prefix(bounds, settings):
+        start = bounds.prefix_len
+    elif bounds.hybrid and match.common <= match.record.exact_len:
+        start = match.common
+    unchanged = Span(0, 0, match.common).clip(start, limit)
     end = min(limit, bounds.prompt_len - settings.tail_tokens)
     trimmed = [
         run.clip(
@@ -78,7 +157,8 @@ def _candidates(match: Match, bounds: Bounds, settings: Settings, limit: int) ->
         )
         for run in match.runs
     ]
-    return [span for span in (unchanged, *trimmed) if span.length >= settings.min_span_tokens]
+    spans = [unchanged] if unchanged.length >= _shortest_unchanged(bounds, settings) else []
+    return spans + [span for span in trimmed if span.length >= settings.min_span_tokens]
 
 
 def _why_nothing_survives(match: Match, bounds: Bounds) -> Reason:
@@ -92,13 +172,13 @@ def _why_nothing_survives(match: Match, bounds: Bounds) -> Reason:
     return Reason.EVICTED if bounds.tree_len < match.record.base else Reason.PREFIX_COVERS
 
 
-def _split(spans: list[Span], usable: NDArray[np.bool_], settings: Settings) -> list[Span]:
+def _split(spans: list[Span], usable: NDArray[np.bool_], shortest: int) -> list[Span]:
     """The long enough stretches of `spans` whose sources are `usable`."""
     return [
         part
         for span in spans
         for part in span.where(usable[span.source : span.source_end])
-        if part.length >= settings.min_span_tokens
+        if part.length >= shortest
     ]
 
 

@@ -1,17 +1,26 @@
 """What a session remembers of a turn, and how a new prompt compares with it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
 
 from scr.diff import common_prefix, find_runs
+from scr.report import State
 from scr.slots import Pages
 from scr.spans import Span, Tokens, total_length
 
 # A chat template may rewrite this many of a prompt's last tokens once the reply is appended.
 _TEMPLATE_TAIL_TOKENS = 64
+
+
+@dataclass(eq=False, slots=True)
+class Snapshot:
+    """A hybrid model's recurrent state after `position` tokens."""
+
+    position: int
+    pages: Pages  # One slot of the state pool, or none once evicted.
 
 
 @dataclass(eq=False, slots=True)
@@ -27,6 +36,16 @@ class Record:
     base: int
     pages: Pages
     moves: NDArray[np.uint16]  # Per token: how often its keys were rotated and rounded again.
+    ages: NDArray[np.uint16]  # Per token: how many edits before it its entry has outlived.
+    exact_len: int  # Entries from here on are approximate.
+    state_age: int = 0  # How many edits the snapshots have outlived.
+    snapshots: dict[State, Snapshot] = field(default_factory=dict)
+
+    @classmethod
+    def fresh(cls, tokens: Tokens, prompt_len: int, base: int, pages: Pages) -> "Record":
+        """The record of a turn that reused nothing."""
+        moves, ages = np.zeros((2, len(tokens)), dtype=np.uint16)
+        return cls(tokens, prompt_len, base, pages, moves, ages, len(tokens))
 
     @property
     def evicted(self) -> bool:

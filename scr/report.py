@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Any
+from typing import Any, Literal
 
 from scr.spans import Span, total_length
+
+State = Literal["prompt", "reply"]  # A hybrid's snapshots, by where the record took them.
 
 
 class Reason(StrEnum):
@@ -19,6 +21,7 @@ class Reason(StrEnum):
     ALLOCATION_FAILED = "allocation_failed"
     UNSUPPORTED_REQUEST = "unsupported_request"
     MOVE_LIMIT = "move_limit"
+    MAX_STALENESS = "max_staleness"
     MAX_SPANS = "max_spans"
     ABORTED = "aborted"
 
@@ -29,6 +32,8 @@ class Report:
     prefix_tokens: int
     spans: tuple[Span, ...]
     reason: Reason | None
+    approximate_tokens: int = 0
+    state: State | None = None
 
     @property
     def reused_tokens(self) -> int:
@@ -48,6 +53,8 @@ class Report:
                 for span in self.spans
             ],
             "reason": None if self.reason is None else self.reason.value,
+            "approximate_tokens": self.approximate_tokens,
+            "state": self.state,
         }
 
     @classmethod
@@ -57,4 +64,6 @@ class Report:
             value["prefix_tokens"],
             tuple(Span(**span) for span in value["spans"]),
             None if value["reason"] is None else Reason(value["reason"]),
+            value["approximate_tokens"],
+            value["state"],
         )

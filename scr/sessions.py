@@ -6,16 +6,18 @@ requests make the same decisions.
 
 import math
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
 from scr.config import Settings
-from scr.records import Match, Record
-from scr.slots import NO_PAGES, PageLedger, Pages
-from scr.spans import Span, Tokens, spans_within
+from scr.plan import Plan
+from scr.records import Match, Record, Snapshot
+from scr.report import State
+from scr.slots import NO_PAGES, PageLedger, Pages, Residents
+from scr.spans import Tokens, spans_within
 
 MAX_RECORDS = 4
 
@@ -23,7 +25,7 @@ MAX_RECORDS = 4
 class SessionKey(NamedTuple):
     """Entries pass only between requests that agree on all of this."""
 
-    session_id: str
+    session_id: str | int  # A number if it was inferred, so that no client can name it.
     cache_salt: str | None = None
     extra_key: str | None = None
     adapter: str | None = None
@@ -44,27 +46,34 @@ class Lease:
     """A request's hold on the record that its spans come from.
 
     `borrowed` pages follow the tree's prefix unmoved, so the request attends to them in place
-    and pins them until it ends. `sources` are pinned only until they have been relocated.
+    and pins them until it ends. `sources` and a hybrid's `snapshot` are pinned only until they
+    have been copied.
     """
 
-    record: Record
+    match: Match
+    plan: Plan
     record_pages: Pages  # As at admission: eviction may empty the record's own list.
-    spans: Sequence[Span]
     prefix_len: int
     borrowed_end: int
     borrowed: Pages
     sources: Pages
+    snapshot: Pages
 
 
 class SessionStore:
-    def __init__(self, settings: Settings, ledger: PageLedger, page_size: int) -> None:
-        self.ledger = ledger
+    def __init__(
+        self,
+        settings: Settings,
+        pages: PageLedger,
+        page_size: int,
+        states: PageLedger | None = None,
+    ) -> None:
+        self.pages = Residents(pages)
+        self.states = Residents(states or PageLedger(0, lambda _: None))
+        self.approximate: dict[Record, Session] = {}  # What a refresh could heal, oldest first.
         self._settings = settings
         self._page_size = page_size
         self._sessions: OrderedDict[SessionKey, Session] = OrderedDict()  # Least recent first.
-        # Records with pages, least recent first, each with `_tree_growth` at its last use.
-        self._resident: OrderedDict[Record, float] = OrderedDict()
-        self._tree_growth = 0
         self._now = -math.inf
 
     def __len__(self) -> int:
@@ -75,57 +84,66 @@ class SessionStore:
         self._now = max(self._now, now)
         deadline = self._now - self._settings.session_ttl
         while self._sessions and self._oldest().last_used < deadline:
-            self._close(self._oldest())
+            self.close(self._oldest())
         if fresh and key in self._sessions:
-            self._close(self._sessions[key])
+            self.close(self._sessions[key])
         if key not in self._sessions:
             if len(self._sessions) >= self._settings.max_sessions:
-                self._close(self._oldest())
+                self.close(self._oldest())
             self._sessions[key] = Session(key, self._now)
         self._touch(self._sessions[key])
         return self._sessions[key]
 
+    def close(self, session: Session) -> None:
+        del self._sessions[session.key]
+        session.closed = True
+        while session.records:
+            self._drop(session.records.pop())
+
     def end(self, session_id: str) -> None:
         """Close the session under every salt and adapter."""
         for session in [s for s in self._sessions.values() if s.key.session_id == session_id]:
-            self._close(session)
+            self.close(session)
 
     def end_all(self) -> None:
         while self._sessions:
-            self._close(self._oldest())
+            self.close(self._oldest())
 
-    def lease(self, match: Match, spans: Sequence[Span], prefix_len: int) -> Lease:
-        """Pin the pages that `spans` read. Every lease must be given to `release`."""
-        record, size = match.record, self._page_size
+    def lease(self, match: Match, plan: Plan, prefix_len: int) -> Lease:
+        """Pin what the plan reads. Every lease must be given to `release`."""
+        record, size, first = match.record, self._page_size, plan.spans[0]
         borrowed_end = prefix_len
-        if record.base <= prefix_len == spans[0].target == spans[0].source:
+        if record.base <= prefix_len == first.target == first.source:
             # Whole pages only: the request writes into the page in which the span ends.
-            borrowed_end = spans[0].end // size * size
+            borrowed_end = first.end // size * size
         borrowed = NO_PAGES
         if borrowed_end > prefix_len:
-            first, last = (prefix_len - record.base) // size, (borrowed_end - record.base) // size
-            borrowed = record.pages[first:last]
+            start, end = (prefix_len - record.base) // size, (borrowed_end - record.base) // size
+            borrowed = record.pages[start:end]
         read = np.zeros(len(record.pages), dtype=np.bool_)
-        for span in spans_within(spans, borrowed_end, spans[-1].end):
-            first = max(span.source - record.base, 0) // size
-            read[first : math.ceil(max(span.source_end - record.base, 0) / size)] = True
+        for span in spans_within(plan.spans, borrowed_end, plan.spans[-1].end):
+            start = max(span.source - record.base, 0) // size
+            read[start : math.ceil(max(span.source_end - record.base, 0) / size)] = True
         sources = record.pages[read]
-        self.ledger.pin(borrowed)
-        self.ledger.pin(sources)
-        return Lease(record, record.pages, spans, prefix_len, borrowed_end, borrowed, sources)
+        snapshot = record.snapshots[plan.state].pages if plan.state else NO_PAGES
+        self.pages.ledger.pin(borrowed)
+        self.pages.ledger.pin(sources)
+        self.states.ledger.pin(snapshot)
+        held = borrowed, sources, snapshot
+        return Lease(match, plan, record.pages, prefix_len, borrowed_end, *held)
 
-    def release_sources(self, lease: Lease, *, superseded: bool) -> None:
-        """The spans are relocated. A `superseded` record is now the first to be evicted."""
-        self.ledger.unpin(lease.sources)
-        lease.sources = NO_PAGES
-        if lease.record in self._resident:
-            self._resident[lease.record] = -math.inf if superseded else self._tree_growth
-            self._resident.move_to_end(lease.record, last=not superseded)
+    def release_sources(self, lease: Lease) -> None:
+        """The spans are relocated, and the snapshot is loaded."""
+        self._unpin_sources(lease)
+        record, superseded = lease.match.record, lease.match.continues
+        self.pages.used(record, superseded=superseded)
+        for snapshot in record.snapshots.values():
+            self.states.used(snapshot, superseded=superseded)
 
     def release(self, lease: Lease) -> None:
-        self.ledger.unpin(lease.sources)
-        self.ledger.unpin(lease.borrowed)
-        lease.sources = lease.borrowed = NO_PAGES
+        self._unpin_sources(lease)
+        self.pages.ledger.unpin(lease.borrowed)
+        lease.borrowed = NO_PAGES
 
     def keep(
         self,
@@ -136,18 +154,20 @@ class SessionStore:
         lease: Lease | None = None,
         own: Pages = NO_PAGES,
         replaces: Record | None = None,
+        snapshots: Mapping[State, Snapshot] | None = None,
     ) -> Record | None:
         """Remember a request that has ended, and release its `lease` and its `own` pages.
 
         `own` pages, fresh from `PageLedger.adopt`, hold the end of `tokens`; the lease's
-        borrowed pages come before them, and the rest is in the tree.
+        borrowed pages come before them, and the rest is in the tree. The record takes over
+        the `snapshots`, which are among `states` already.
         """
-        record = None
-        if not session.closed:
-            record = self._record(tokens, prompt_len, lease, own)
-            self.ledger.retain(record.pages)
-            if len(record.pages):
-                self._resident[record] = self._tree_growth
+        record = self._record(tokens, prompt_len, lease, own)
+        record.snapshots.update(snapshots or {})
+        self.pages.add(record)
+        if session.closed:
+            self._drop(record)
+        else:
             if replaces in session.records:
                 self._forget(session, replaces)
             if len(session.records) >= MAX_RECORDS:
@@ -156,40 +176,45 @@ class SessionStore:
                 self._forget(session, next(r for r in session.records if r is not longest))
             session.records.append(record)
             self._touch(session)
-        self.ledger.unpin(own)
+            if record.exact_len < len(tokens):
+                self.approximate[record] = session
+        self.pages.ledger.unpin(own)
         if lease is not None:
             self.release(lease)
-        self.evict(self.ledger.idle - int(self._settings.pool_fraction * self.ledger.capacity))
-        return record
+        self.pages.trim(self._settings.pool_fraction)
+        self.states.trim(self._settings.pool_fraction)
+        return None if session.closed else record
 
-    def note_tree_growth(self, tokens: int) -> None:
-        self._tree_growth += tokens
-
-    def evict(self, pages: int, *, min_age: int = 0) -> int:
-        """Free at least `pages` idle pages if possible, least recent first. Returns how many.
-
-        Only records go that have been unused while the tree grew by `min_age` tokens.
-        """
-        if pages <= 0:
-            return 0
-        before = self.ledger.idle
-        for record, used_at in list(self._resident.items()):
-            if before - self.ledger.idle >= pages or self._tree_growth - used_at < min_age:
-                break
-            if not self.ledger.all_pinned(record.pages):
-                self._drop_pages(record)
-        return before - self.ledger.idle
+    def heal(self, record: Record, end: int) -> None:
+        """The tree takes over the record's first `end` tokens, a whole number of pages."""
+        if end + self._page_size > len(record.tokens):  # What is left would not fill a page.
+            record.tokens, record.prompt_len = record.tokens[:end], min(record.prompt_len, end)
+            record.moves, record.ages = record.moves[:end], record.ages[:end]
+            self.pages.drop(record)
+            del self.approximate[record]
+        elif end > record.base:
+            self.pages.drop(record, (end - record.base) // self._page_size)
+        record.moves[:end] = record.ages[:end] = 0
+        record.base, record.exact_len = max(record.base, end), max(record.exact_len, end)
 
     def _record(self, tokens: Tokens, prompt_len: int, lease: Lease | None, own: Pages) -> Record:
-        moves = np.zeros(len(tokens), dtype=np.uint16)
-        pages = own
-        if lease is not None:
-            pages = np.concatenate([lease.borrowed, own])
-            for span in spans_within(lease.spans, 0, len(tokens)):
-                earlier = lease.record.moves[span.source : span.source_end]
-                moves[span.target : span.end] = earlier + (span.shift != 0)
+        pages = own if lease is None else np.concatenate([lease.borrowed, own])
         base = (math.ceil(len(tokens) / self._page_size) - len(pages)) * self._page_size
-        return Record(tokens, min(prompt_len, len(tokens)), base, pages, moves)
+        record = Record.fresh(tokens, min(prompt_len, len(tokens)), base, pages)
+        if lease is not None:
+            old, common = lease.match.record, lease.match.common
+            for span in spans_within(lease.plan.spans, 0, len(tokens)):
+                source, target = slice(span.source, span.source_end), slice(span.target, span.end)
+                record.moves[target] = old.moves[source] + (span.shift != 0)
+                record.ages[target] = old.ages[source] + (span.end > common)
+            record.exact_len = min(lease.plan.exact_len, len(tokens))
+            record.state_age = old.state_age + any(s.end > common for s in lease.plan.spans)
+        return record
+
+    def _unpin_sources(self, lease: Lease) -> None:
+        self.pages.ledger.unpin(lease.sources)
+        self.states.ledger.unpin(lease.snapshot)
+        lease.sources = lease.snapshot = NO_PAGES
 
     def _oldest(self) -> Session:
         return next(iter(self._sessions.values()))
@@ -198,17 +223,12 @@ class SessionStore:
         session.last_used = self._now
         self._sessions.move_to_end(session.key)
 
-    def _close(self, session: Session) -> None:
-        del self._sessions[session.key]
-        session.closed = True
-        while session.records:
-            self._drop_pages(session.records.pop())
-
     def _forget(self, session: Session, record: Record) -> None:
         session.records.remove(record)
-        self._drop_pages(record)
+        self._drop(record)
 
-    def _drop_pages(self, record: Record) -> None:
-        pages, record.pages = record.pages, NO_PAGES
-        self._resident.pop(record, None)
-        self.ledger.release(pages)
+    def _drop(self, record: Record) -> None:
+        self.approximate.pop(record, None)
+        self.pages.drop(record)
+        for snapshot in record.snapshots.values():
+            self.states.drop(snapshot)

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from scr.config import Settings
-from scr.plan import MAX_MOVES, Bounds, make_plan, shortest_run
-from scr.records import best_match
+from scr.config import InvalidInputError, Settings
+from scr.diff import common_prefix
+from scr.plan import MAX_MOVES
 from scr.report import Report
-from scr.sessions import SessionKey, SessionStore
-from scr.slots import NO_PAGES, PageLedger
+from scr.sessions import SessionKey
+from scr.simulation import Simulation
 from scr.spans import Span
 from scrbench.client import Client
 from scrbench.fidelity_tasks import Case
@@ -38,34 +38,30 @@ class Local:
     def __init__(self, model: str) -> None:
         self._oracle = Oracle(model, "cuda" if torch.cuda.is_available() else "cpu")
         self._first: Transcript | None = None
+        if self._oracle.linear_layers:
+            raise InvalidInputError("a hybrid is measured on a running server: use --url")
 
     def run(self, case: Case, options: Mapping[str, Any]) -> Outcome:
         if self._first is None or self._first.tokens != case.turns[0]:
             self._first = self._oracle.run(case.turns[0], [])
         known = {key: value for key, value in options.items() if key in Settings.model_fields}
         settings = Settings(**known)
-        store = SessionStore(settings, PageLedger(1 << 20, lambda pages: None), 1)
-        session, source = store.join(SessionKey("case"), 0), self._first
-        store.keep(session, np.array(source.tokens, dtype=np.int32), len(source.tokens))
+        simulation, source = Simulation(settings, MAX_MOVES["float32"]), self._first
+        session = simulation.store.join(SessionKey("case"), 0)
+        first = np.array(source.tokens, dtype=np.int32)
+        simulation.turn(session, first, len(first), 0, settings)
 
         for prompt in case.turns[-1:] if options.get("exact") else case.turns[1:]:
-            tokens = np.array(prompt, dtype=np.int32)
-            match = best_match(session.records, tokens, shortest_run(settings), {})
-            assert match is not None
-            record, limit = match.record, len(prompt) - 1
-            prefix = min(match.common, record.base, limit)
-            bounds = Bounds(len(prompt), prefix, limit, record.base, MAX_MOVES["float32"])
-            spans = () if options.get("exact") else make_plan(match, bounds, settings).spans
+            tokens, last = np.array(prompt, dtype=np.int32), session.records[-1]
+            prefix = min(common_prefix(last.tokens, tokens), last.base, len(prompt) - 1)
+            report = Report(len(prompt), prefix, (), None)
+            if not options.get("exact"):
+                report, _ = simulation.turn(session, tokens, len(prompt), prefix, settings)
+                del session.records[:-1]  # Only the last turn's entries are at hand.
             reply = case.continuation if prompt is case.turns[-1] else []
-            reused = [Span(0, 0, prefix), *spans] if prefix else spans
+            reused = [Span(0, 0, prefix), *report.spans] if prefix else report.spans
             source = self._oracle.run(prompt, reply, reused, source, not options.get(UNROTATED))
-            lease = store.lease(match, spans, prefix) if spans else None
-            own = NO_PAGES
-            if lease is not None:
-                own = store.ledger.adopt(len(prompt) - max(spans[0].target, lease.borrowed_end))
-            store.keep(session, tokens, len(prompt), lease=lease, own=own, replaces=record)
-        chosen = source.logprobs[range(len(reply)), reply]
-        return Outcome(source.logprobs, chosen, Report(len(prompt), prefix, spans, None))
+        return Outcome(source.logprobs, source.logprobs[range(len(reply)), reply], report)
 
 
 class Remote:

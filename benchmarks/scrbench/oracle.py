@@ -40,7 +40,7 @@ class Oracle:
         self.model.eval().to(device)
         self._config = self.model.config.get_text_config()
         self._kinds = getattr(self._config, "layer_types", None) or []
-        self._linear = [i for i, kind in enumerate(self._kinds) if kind == "linear_attention"]
+        self.linear_layers = [i for i, kind in enumerate(self._kinds) if kind == "linear_attention"]
 
     @torch.no_grad()
     def run(
@@ -55,7 +55,7 @@ class Oracle:
         """`state` takes the place of a hybrid's own from the first span on."""
         tokens, done = [*prompt, *reply], 0
         # Without a config, a sliding-window layer keeps all its entries too.
-        cache = DynamicCache(config=self._config if self._linear else None)
+        cache = DynamicCache(config=self._config if self.linear_layers else None)
         for span in spans:
             assert source is not None
             self._forward(tokens, done, span.target, cache, 1)
@@ -66,18 +66,20 @@ class Oracle:
                     parts[turned] = self._move(parts[turned], span, layer)
                 cache.update(*parts, layer)
             if state is not None and span is spans[0]:
-                for layer in self._linear:
+                for layer in self.linear_layers:
                     cache.layers[layer] = copy.deepcopy(state[layer])
             done = span.end
 
-        stops = [len(prompt), max(len(tokens) - 1, len(prompt))] if self._linear else []
+        stops = [len(prompt), max(len(tokens) - 1, len(prompt))] if self.linear_layers else []
         logits, states = [], []
         for stop in [*stops, len(tokens)]:
             keep = stop - max(done, len(prompt) - 1)
             logits += self._forward(tokens, done, stop, cache, keep)
-            states.append({layer: copy.deepcopy(cache.layers[layer]) for layer in self._linear})
+            states.append(
+                {layer: copy.deepcopy(cache.layers[layer]) for layer in self.linear_layers}
+            )
             done = stop
-        layers = (item for item in enumerate(cache.layers) if item[0] not in self._linear)
+        layers = (item for item in enumerate(cache.layers) if item[0] not in self.linear_layers)
         return Transcript(
             tokens,
             {index: (layer.keys, layer.values) for index, layer in layers},
@@ -155,7 +157,7 @@ class SessionOracle:
                 errors = [min(max(errors[:cut] + after[cut:]) for cut in cuts)]
             best = min(best, max(errors))
             if best <= self.tolerance:
-                self.history = [*self.history[-self.memory :], expected]
+                self.history = [*self.history[-self.memory :], *filter(None, [exact]), expected]
                 break
         return best
 

@@ -6,7 +6,12 @@ from typing import Any
 
 import torch
 from safetensors.torch import save_file
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+)
 
 from scr.cli import DEFAULT_MODEL
 
@@ -26,8 +31,68 @@ _COMMON = {
     # With less, the logits hardly depend on positions and no comparison could fail.
     "initializer_range": 0.1,
 }
+_YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 1e4,
+    "factor": 4.0,
+    "original_max_position_embeddings": 8192,
+}
+_HYBRID = {
+    "num_hidden_layers": 4,
+    "full_attention_interval": 2,
+    "layer_types": ["linear_attention", "full_attention"] * 2,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25},
+}
+_MROPE = {"mrope_section": [3, 3, 2], "mrope_interleaved": True}
+_QWEN3_5 = {**_HYBRID, "rope_parameters": _HYBRID["rope_parameters"] | _MROPE}  # type: ignore[operator]
+_EXPERTS = {
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    "shared_expert_intermediate_size": 32,
+}
 FAMILIES: dict[str, dict[str, Any]] = {
     "llama": {"model_type": "llama"},
+    "llama3": {
+        "model_type": "llama",
+        "rope_parameters": {
+            "rope_type": "llama3",
+            "rope_theta": 5e5,
+            "factor": 8.0,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+            "original_max_position_embeddings": 256,
+        },
+    },
+    "yarn": {"model_type": "qwen3", "rope_parameters": _YARN},
+    "qwen2": {"model_type": "qwen2", "hidden_size": 256},
+    "qwen3": {"model_type": "qwen3"},
+    "mistral": {"model_type": "mistral", "sliding_window": None},
+    "gemma3": {
+        "model_type": "gemma3_text",
+        "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+        "sliding_window": 128,
+        "tie_word_embeddings": True,
+    },
+    "deepseek_v3": {
+        "model_type": "deepseek_v3",
+        "num_key_value_heads": 4,
+        "kv_lora_rank": 512,
+        "q_lora_rank": 32,
+        "qk_rope_head_dim": 64,
+        "qk_nope_head_dim": 32,
+        "v_head_dim": 32,
+        "first_k_dense_replace": 3,
+        "moe_layer_freq": 1,
+        "rope_parameters": {**_YARN, "mscale": 1.0, "mscale_all_dim": 1.0},
+    },
+    "qwen3_5": {"model_type": "qwen3_5_text", **_QWEN3_5},
+    "qwen3_5_moe": {"model_type": "qwen3_5_moe_text", **_QWEN3_5, **_EXPERTS},
+    "qwen3_next": {"model_type": "qwen3_next", **_HYBRID, **_EXPERTS},
     "gpt2": {"model_type": "gpt2", "num_key_value_heads": 4, "head_dim": 16, "n_inner": 128},
 }
 
@@ -36,8 +101,35 @@ def build(family: str, folder: Path, seed: int = 0, **changes: Any) -> Path:
     settings = {**_COMMON, **FAMILIES[family], **changes}
     torch.manual_seed(seed)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**settings))
+    for name, weight in model.named_parameters():
+        if name.endswith("A_log"):  # A long memory, or a wrong state would go unseen.
+            weight.data.uniform_(-7, -4)
     model.save_pretrained(folder)
     AutoTokenizer.from_pretrained(DEFAULT_MODEL).save_pretrained(folder)
+    return folder
+
+
+def add_vision(base: Path, folder: Path) -> Path:
+    """The Qwen3.5 text model `base` as a `ConditionalGeneration` checkpoint, as Qwen3.6 ships."""
+    text = AutoModelForCausalLM.from_pretrained(base)
+    vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2}
+    marks = ("image_token_id", "video_token_id", "vision_start_token_id", "vision_end_token_id")
+    config = AutoConfig.for_model(
+        "qwen3_5",
+        text_config=text.config.to_dict(),
+        vision_config={**vision, "out_hidden_size": text.config.hidden_size},
+        **{name: number for number, name in enumerate(marks, start=10)},
+    )
+    model = AutoModelForImageTextToText.from_config(config)
+    model.model.language_model.load_state_dict(text.model.state_dict())
+    model.lm_head.load_state_dict(text.lm_head.state_dict())
+    model.save_pretrained(folder)
+    AutoTokenizer.from_pretrained(base).save_pretrained(folder)
+    for file, key, kind in (
+        ("preprocessor_config.json", "image_processor_type", "Qwen2VLImageProcessor"),
+        ("video_preprocessor_config.json", "video_processor_type", "Qwen3VLVideoProcessor"),
+    ):
+        (folder / file).write_text(json.dumps({key: kind, "processor_class": "Qwen3VLProcessor"}))
     return folder
 
 

@@ -49,7 +49,11 @@ class Moves:
 
 
 class KVLayers:
-    """A KV pool: per layer, contiguous keys and values of shape `[slots, heads, size]`."""
+    """A KV pool: per layer, keys and values of shape `[slots, heads, size]`.
+
+    Each is contiguous, or a range of columns of a contiguous tensor. So a latent cache passes
+    its rotary columns as the keys and the others as the values.
+    """
 
     def __init__(
         self, keys: Sequence[torch.Tensor], values: Sequence[torch.Tensor], ropes: Sequence[Rope]
@@ -64,12 +68,13 @@ class KVLayers:
             for buffer in buffers:
                 if (
                     buffer.dim() != 3
-                    or not buffer.is_contiguous()
+                    or buffer.stride()
+                    != (buffer.shape[1] * buffers[0].stride(1), buffers[0].stride(1), 1)
                     or buffer.shape != (*keys[0].shape[:2], buffers[0].shape[2])
                     or (buffer.dtype, buffer.device) != (self.dtype, self.device)
                 ):
                     raise ValueError(
-                        "layers must be contiguous [slots, heads, size] tensors of one shape, "
+                        "layers must be [slots, heads, size] with contiguous rows, of one shape, "
                         f"dtype and device; one is {buffer.dtype} {tuple(buffer.shape)} "
                         f"with strides {buffer.stride()} on {buffer.device}"
                     )

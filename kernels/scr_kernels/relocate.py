@@ -32,6 +32,8 @@ def relocate_kernel(
     HEADS: tl.constexpr,
     KEY_SIZE: tl.constexpr,
     VALUE_SIZE: tl.constexpr,
+    KEY_STRIDE: tl.constexpr,  # From one row to the next, as is VALUE_STRIDE.
+    VALUE_STRIDE: tl.constexpr,
     ROPES: tl.constexpr,
     PAIR_MULTIPLE: tl.constexpr,  # Divides every layer's number of pairs.
     ROWS: tl.constexpr,
@@ -55,10 +57,10 @@ def relocate_kernel(
 
     column = tl.arange(0, VALUE_BLOCK)[None, :]
     value_mask = live & (column < VALUE_SIZE)
-    value = tl.load(values + source * VALUE_SIZE + column, mask=value_mask)
-    tl.store(values + target * VALUE_SIZE + column, value, mask=value_mask)
+    value = tl.load(values + source * VALUE_STRIDE + column, mask=value_mask)
+    tl.store(values + target * VALUE_STRIDE + column, value, mask=value_mask)
 
-    old, new = keys + source * KEY_SIZE, keys + target * KEY_SIZE
+    old, new = keys + source * KEY_STRIDE, keys + target * KEY_STRIDE
     if 2 * pairs < KEY_SIZE:
         rest = tl.arange(0, KEY_BLOCK)[None, :]
         rest_mask = live & (rest >= 2 * pairs) & (rest < KEY_SIZE)
@@ -94,11 +96,15 @@ def kernel_constants(layers: KVLayers) -> dict[str, Any]:
     pair_block = triton.next_power_of_2(max(layers.max_pairs, 1))
     # With partial rotary, more rows keep the narrow rotated part 16 bytes wide per thread.
     tile_width = key_block if 4 * pair_block >= key_block else key_block // 2
+    # A latent is much wider than its rotary key, and its tile must fit in the registers.
+    tile_width = max(tile_width, triton.next_power_of_2(layers.value_size) // 4)
     return {
         "DTYPE": _TRITON_DTYPES[layers.dtype],
         "HEADS": layers.heads,
         "KEY_SIZE": layers.key_size,
         "VALUE_SIZE": layers.value_size,
+        "KEY_STRIDE": layers.keys[0].stride(1),
+        "VALUE_STRIDE": layers.values[0].stride(1),
         "ROPES": len(layers.distinct_ropes),
         "PAIR_MULTIPLE": math.gcd(16, *(rope.pairs for rope in layers.ropes)),
         "ROWS": max(1, _TILE_BYTES // (tile_width * layers.dtype.itemsize)),

@@ -46,15 +46,30 @@ def rebind_indices(model_runner: Any, forward_batch: Any) -> None:
     owner.bind_own_plan(forward_batch)
 
 
-def tokens_short(request: Any, available: int) -> int:
-    """What an eviction request lacks: it is either a shortfall or a total demand."""
+def shortfall(request: Any, free_tokens: int, free_states: int) -> tuple[int, int]:
+    """The tokens and states that an eviction request lacks. It names those, or its demand."""
     if hasattr(request, "full_tokens"):
-        return int(request.full_tokens - available)
-    return int(request.num_tokens)
+        return request.full_tokens - free_tokens, request.state_slots - free_states
+    return request.num_tokens, request.mamba_num
 
 
-def after_freeing(request: Any, freed: int) -> Any:
-    """The same eviction request, once `freed` tokens have become available."""
+def after_freeing(request: Any, tokens: int, states: int) -> Any:
+    """The same eviction request, once this much has become available."""
     if hasattr(request, "full_tokens"):
         return request
-    return dataclasses.replace(request, num_tokens=max(request.num_tokens - freed, 0))
+    tokens, states = max(request.num_tokens - tokens, 0), max(request.mamba_num - states, 0)
+    return dataclasses.replace(request, num_tokens=tokens, mamba_num=states)
+
+
+def one_state() -> Any:
+    """The eviction request for a state slot, when none is free."""
+    from sglang.srt.mem_cache import base_prefix_cache, unified_radix_cache
+
+    if hasattr(unified_radix_cache, "KVDemand"):
+        return unified_radix_cache.KVDemand(state_slots=1)
+    return base_prefix_cache.EvictParams(mamba_num=1)
+
+
+def insist_on_checkpoint(req: Any) -> None:
+    """Newer releases keep an unfinished request's state only where the tree branches."""
+    req.mamba_branching_seqlen = req.kv.mamba_last_track_seqlen or req.extend_end

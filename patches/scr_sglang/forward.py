@@ -16,21 +16,24 @@ current: ContextVar[tuple["Splice", Any] | None] = ContextVar("splice and runner
 
 
 def run(original: Callable[..., Any], worker: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
-    splice = getattr(batch, "scr_splice", None)
-    if splice is None:
+    if batch is None:  # SGLang may pass a forward batch in its place.
         return original(worker, batch, *args, **kwargs)
-    batch.scr_splice = None  # The batch goes on to decode.
-    if (moves := splice.moves) is not None:
+    # The batch goes on to decode without these.
+    splice, snapshots = (vars(batch).pop(name, None) for name in ("scr_splice", "scr_snapshots"))
+    if splice is not None and (moves := splice.moves) is not None:
         # Not earlier: the overlap scheduler's last step may still write to a page since freed.
         batch.tree_cache.relocate(moves)
         if moves.sources.is_cuda:  # They were allocated on the scheduler's stream.
             moves.sources.record_stream(torch.cuda.current_stream())
             moves.targets.record_stream(torch.cuda.current_stream())
-    token = current.set((splice, worker.model_runner))
+    token = current.set(splice and (splice, worker.model_runner))
     try:
-        return original(worker, batch, *args, **kwargs)
+        result = original(worker, batch, *args, **kwargs)
     finally:
         current.reset(token)
+    if snapshots is not None:
+        batch.tree_cache.states.copy(*snapshots)
+    return result
 
 
 def set_positions(forward_batch: Any, *_: Any, **__: Any) -> None:

@@ -29,7 +29,7 @@ _INDEX_BUFFERS = {
 
 def prefill_backend(model_runner: Any) -> Any:
     """The backend that attends in a prefill, inside any that only dispatches."""
-    backend = model_runner.attn_backend
+    backend = getattr(model_runner.attn_backend, "full_attn_backend", model_runner.attn_backend)
     return getattr(backend, "prefill_backend", backend)
 
 

@@ -68,6 +68,11 @@ def table() -> list[Hook]:
          BEFORE, "lifecycle:forget_old_weights", "a weight update can skip the cache flush"),
         ("scheduler", f"{parts}.pool_stats_observer.SchedulerPoolStatsObserver.session_held_tokens",
          AFTER, "lifecycle:add_pinned_tokens", "count pinned slots in SGLang's leak check"),
+        ("scheduler",
+         f"{parts}.pool_stats_observer.SchedulerPoolStatsObserver.session_held_mamba_slots",
+         AFTER, "lifecycle:add_pinned_states", "count pinned snapshots in it too"),
+        ("scheduler", f"{scheduler}.maybe_sleep_on_idle", AROUND,
+         "refresh:instead_of_sleep", "refresh a chunk while there is nothing to do"),
     ]
     # fmt: on
     return [Hook(role, f"sglang.srt.{target}", *rest) for role, target, *rest in rows]  # type: ignore[arg-type]
@@ -81,6 +86,12 @@ def attention_table(backend: type) -> list[Hook]:
         Hook("scheduler", f"{name}.{method}", AROUND, f"gap_view:{method}", reason)
         for method in ("init_forward_metadata", "forward_extend")
     ]
+
+
+def mla_table() -> list[Hook]:
+    target = "sglang.srt.models.deepseek_v2.DeepseekV2AttentionMLA.dispatch_attn_forward_method"
+    reason = "a spliced batch must attend to the pool, where its spans are"
+    return [Hook("scheduler", target, AROUND, "mla:read_the_pool", reason)]
 
 
 def install(hooks: Iterable[Hook]) -> None:

@@ -1,6 +1,7 @@
 """The scheduler's hooks outside the prefill: start, arrivals, control messages."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,13 +13,17 @@ from scr.sessions import SessionKey
 from scr_sglang import gap_view, hooks, support
 from scr_sglang.selfcheck import set_up_relocation
 from scr_sglang.ticket import take_ticket
-from scr_sglang.turn import REPORT_KEY, Turn
+from scr_sglang.turn import REPORT_KEY, Turn, tokens_of
+
+_inferred_ids = itertools.count()
 
 
 def prepare_attention(_: None, scheduler: Any) -> None:
     runner = scheduler.tp_worker.model_runner
-    support.check_model(runner)
+    support.check_model(runner, get_context().resolved_server_args_dict())
     support.check_attention_backend(runner.prefill_attention_backend_str)
+    if runner.use_mla_backend:
+        hooks.install(hooks.mla_table())
     backend = gap_view.prefill_backend(runner)
     gap_view.make_room(backend)
     hooks.install(hooks.attention_table(type(backend)))
@@ -27,8 +32,10 @@ def prepare_attention(_: None, scheduler: Any) -> None:
 def start(_: None, scheduler: Any, *args: Any, **kwargs: Any) -> None:
     flags = get_context().resolved_server_args_dict()
     support.check_flags(flags)  # Again, since loading a model may have changed them.
-    set_up_relocation(scheduler)
     cache = scheduler.tree_cache
+    if cache.states:
+        cache.states.reserve_for(scheduler.max_running_requests)
+    set_up_relocation(scheduler)
     cache.observer.flops = FlopModel.from_config(scheduler.model_config.hf_text_config.to_dict())
     if scheduler.metrics_reporter.is_stats_logging_rank:
         cache.observer.log_requests = cache.settings.log_requests
@@ -45,10 +52,15 @@ def open_turn(
     if ticket is None:
         req.scr_turn = Turn(cache.settings, None, exact=False, reason=Reason.NO_SESSION)
         return req
-    options = ticket.options
-    key = SessionKey(ticket.session_id, req.cache_salt, req.extra_key, req.lora_id)
+    options, owner, scope = ticket.options, (req.cache_salt, req.extra_key, req.lora_id), None
+    if ticket.session_id is not None:
+        key = SessionKey(ticket.session_id, *owner)
+    else:
+        scope = ascii((ticket.user, *owner)).encode()
+        found = cache.replies.find(scope, tokens_of(req))
+        key = found.key if found else SessionKey(next(_inferred_ids), *owner)
     session = cache.store.join(key, ticket.issued, fresh=options.exact)
-    req.scr_turn = Turn(options.override(cache.settings), session, options.exact)
+    req.scr_turn = Turn(options.override(cache.settings), session, options.exact, scope)
     return req
 
 
@@ -69,6 +81,10 @@ def forget_old_weights(updater: Any, *args: Any, **kwargs: Any) -> None:
 
 def add_pinned_tokens(tokens: int, observer: Any) -> int:
     return int(tokens + observer.tree_cache.observer.usage()["pinned_slots"])
+
+
+def add_pinned_states(slots: int, observer: Any) -> int:
+    return int(slots + observer.tree_cache.store.states.ledger.pinned)
 
 
 def add_settings(info: dict[str, Any], scheduler: Any) -> None:

@@ -29,25 +29,32 @@ class Observer:
         self.usage_changed()
 
     def usage(self) -> dict[str, int]:
-        ledger = self._store.ledger
+        ledger, states = self._store.pages.ledger, self._store.states.ledger
         return {
             "sessions": len(self._store),
             "idle_slots": ledger.idle * self._page_size,
             "pinned_slots": ledger.pinned * self._page_size,
+            "snapshots": states.idle + states.pinned,
         }
 
     def usage_changed(self) -> None:
         if (metrics := self._metrics) is not None:
             usage = self.usage()
             metrics.sessions.labels(*metrics.labels).set(usage["sessions"])
+            metrics.snapshots.labels(*metrics.labels).set(usage["snapshots"])
             for state in ("idle", "pinned"):
                 metrics.slots.labels(*metrics.labels, state).set(usage[f"{state}_slots"])
+
+    def refreshed(self, tokens: int) -> None:
+        if (metrics := self._metrics) is not None:
+            metrics.refreshed.labels(*metrics.labels).inc(tokens)
+        self.usage_changed()
 
     def admitted(self, turn: Turn) -> None:
         report = turn.report
         assert report is not None
         if self.log_requests:
-            session = turn.session and turn.session.key.session_id.encode(errors="replace")
+            session = turn.session and str(turn.session.key.session_id).encode(errors="replace")
             logger.info(
                 "scr session=%s prefix=%d reused=%d computed=%d spans=%d reason=%s diff_ms=%.2f",
                 hashlib.sha256(session).hexdigest()[:12] if session else "-",
@@ -88,6 +95,13 @@ class _Metrics:
         self.reusing = Counter("sglang:scr_reusing_requests", "Requests that reused a span.", names)
         self.fallbacks = Counter(
             "sglang:scr_fallbacks", "Requests that reused no span.", [*names, "reason"]
+        )
+        self.refreshed = Counter("sglang:scr_refresh_tokens", "Tokens computed when idle.", names)
+        self.snapshots = Gauge(
+            "sglang:scr_snapshots",
+            "States that sessions hold.",
+            names,
+            multiprocess_mode="mostrecent",
         )
         self.sessions = Gauge(
             "sglang:scr_sessions", "Sessions known.", names, multiprocess_mode="mostrecent"

@@ -1,5 +1,6 @@
 """The device side of the page ledger: where in SGLang's pool each session page is."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -18,10 +19,11 @@ def upload(values: NDArray[Any], device: torch.device | str) -> torch.Tensor:
 
 
 class PageTable:
-    def __init__(self, allocator: Any) -> None:
-        self._allocator = allocator
-        self._size: int = allocator.page_size
-        self.ledger = PageLedger(allocator.size // self._size, self._free)
+    def __init__(
+        self, allocator: Any, page_size: int, free: Callable[[torch.Tensor], None]
+    ) -> None:
+        self._size = page_size
+        self.ledger = PageLedger(allocator.size // page_size, lambda pages: free(self.slots(pages)))
         self._first_slots = torch.zeros(
             self.ledger.capacity, dtype=torch.int64, device=allocator.device
         )
@@ -37,6 +39,3 @@ class PageTable:
     def slots(self, pages: Pages) -> torch.Tensor:
         first_slots = self._first_slots[upload(pages, self._first_slots.device)]
         return (first_slots[:, None] + self._offsets).flatten()
-
-    def _free(self, pages: Pages) -> None:
-        self._allocator.free_segment(self.slots(pages), start_pos=0)

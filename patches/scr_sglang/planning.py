@@ -1,14 +1,10 @@
 """Gather what the planner needs from the server, and hold what a plan will read."""
 
 import time
-from array import array
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
-from sglang.srt.mem_cache.base_prefix_cache import MatchPrefixParams
-from sglang.srt.mem_cache.radix_cache import RadixKey
 
 from scr.plan import Bounds, Plan, make_plan, shortest_run
 from scr.records import best_match
@@ -32,10 +28,9 @@ def plan_and_hold(cache: ScrCache, req: Any, turn: Turn) -> None:
     if not plan.spans:
         return
     assert turn.match is not None
-    turn.lease = cache.store.lease(turn.match, plan.spans, req.prefix_len)
+    turn.lease = cache.store.lease(turn.match, plan, req.prefix_len)
     if any(span.source < turn.match.record.base for span in plan.spans):
-        turn.tree_lock = cache.lock(node)
-        turn.tree_slots = cache.path_device_indices(node)
+        cache.lock_sources(turn, node)
     req.prefix_len = req.kv.cache_protected_len = turn.lease.borrowed_end
 
 
@@ -50,7 +45,7 @@ def let_go(cache: ScrCache, req: Any, turn: Turn) -> None:
 def source_slots(cache: ScrCache, turn: Turn, spans: Sequence[Span]) -> list[torch.Tensor]:
     """The slots that `spans` are relocated from, end to end."""
     assert turn.lease is not None
-    base, size = turn.lease.record.base, cache.page_size
+    base, size = turn.lease.match.record.base, cache.page_size
     parts = []
     for span in spans:
         if span.source < base:
@@ -83,13 +78,15 @@ def _plan(cache: ScrCache, req: Any, turn: Turn) -> tuple[Plan, Any]:
 
     record, node = match.record, None
     limit = req._compute_max_prefix_len(len(turn.prompt))
-    if match.runs and record.base:
-        ids = array("q", record.tokens[: record.base].astype(np.int64).tobytes())
-        key = RadixKey(ids, req.extra_key, cache_salt=req.cache_salt)
-        found = cache.match_prefix(MatchPrefixParams(key))
-        tree_len, node = found.device_prefix_len, found.last_device_node
+    hybrid = cache.states is not None
+    if (match.runs or hybrid) and record.base:
+        tree_len, node = cache.find_entries(record.tokens[: record.base], turn.session.key)
     else:  # The request's own look-up tells as much as matters.
         expected = min(match.common, record.base, limit) // cache.page_size * cache.page_size
         tree_len = record.base if req.prefix_len >= expected else req.prefix_len
-    bounds = Bounds(len(turn.prompt), req.prefix_len, limit, tree_len, cache.max_moves)
-    return make_plan(match, bounds, turn.settings), node
+    bounds = Bounds(len(turn.prompt), req.prefix_len, limit, tree_len, cache.max_moves, hybrid)
+    plan = make_plan(match, bounds, turn.settings)
+    # A retracted request resumes from exactly where a snapshot was taken, or not at all.
+    if turn.report and plan.state and plan.spans[-1].end != record.snapshots[plan.state].position:
+        plan = Plan(reason=Reason.EVICTED)
+    return plan, node

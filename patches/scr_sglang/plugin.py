@@ -17,10 +17,16 @@ def register() -> None:
 
     HookRegistry.register("sglang.srt.runtime_context.publish", _activate, HookType.AFTER)
     if cpu_mode.active():
-        cpu_mode.register_attention()
+        from scr_sglang.cpu import shims
+
+        shims.install()
 
 
 def _activate(context: Any, server_args: Any, *, role: str, **_: Any) -> None:
+    if cpu_mode.active() and role == "scheduler":
+        from scr_sglang.cpu import shims
+
+        shims.prepare_scheduler()
     if server_args.radix_cache_backend != BACKEND or role not in ("tokenizer", "scheduler"):
         return
     from scr_sglang import hooks, support

@@ -1,20 +1,16 @@
 """Prove, on this model and this device, that relocation and gaps work. Runs once, at start."""
 
 import logging
-from array import array
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from sglang.srt.mem_cache.common import release_kv_cache
-from sglang.srt.sampling.sampling_params import SamplingParams
 
 from scr.plan import MAX_MOVES
 from scr.spans import Span
 from scr_kernels import KVLayers, Moves, Rope, TorchRelocator, TritonRelocator
-from scr_sglang import compat
+from scr_sglang.inline import prefill
 from scr_sglang.rope import layer_ropes
 from scr_sglang.splice import Splice, cut
 from scr_sglang.support import UnsupportedError
@@ -22,7 +18,8 @@ from scr_sglang.support import UnsupportedError
 logger = logging.getLogger(__name__)
 
 _PROMPT_TOKENS = 96
-_SPANS = (Span(5, 5, 24), Span(40, 40, 19), Span(66, 66, 23))
+_SPANS: Sequence[Span] = (Span(5, 5, 24), Span(40, 40, 19), Span(66, 66, 23))
+_HYBRID_SPANS, _HYBRID_GAPS = (Span(0, 0, 64),), [(64, 71), (71, 85), (85, 96)]
 _FAR = 20_011
 _POISON = 100.0
 
@@ -59,10 +56,7 @@ class _SelfCheck:
         self._scheduler = scheduler
         self._cache = scheduler.tree_cache
         self._runner = scheduler.tp_worker.model_runner
-        pool = self._runner.token_to_kv_pool
-        self._ids = range(pool.start_layer, pool.start_layer + pool.layer_num)
-        self._keys = [pool.get_key_buffer(layer) for layer in self._ids]
-        self._values = [pool.get_value_buffer(layer) for layer in self._ids]
+        self._ids, self._keys, self._values = _entries(self._runner.token_to_kv_pool)
         dtype = self._keys[0].dtype
         name = str(dtype).removeprefix("torch.")
         if name not in MAX_MOVES:
@@ -70,7 +64,8 @@ class _SelfCheck:
         self._cache.max_moves = MAX_MOVES[name]
         self._rounding = max(torch.finfo(dtype).eps, 4 * torch.finfo(self._runner.dtype).eps)
         vocabulary = scheduler.model_config.vocab_size
-        self._prompt = np.random.default_rng(0).integers(0, vocabulary // 2, _PROMPT_TOKENS)
+        random = np.random.default_rng(0)
+        self._prompt = random.integers(0, vocabulary // 2, _PROMPT_TOKENS, dtype=np.int32)
 
     def rotation(self, scratch: torch.Tensor) -> float:
         """A token that attends only to itself has the same entries anywhere, but for RoPE.
@@ -80,11 +75,11 @@ class _SelfCheck:
         far = min(_FAR, self._scheduler.model_config.context_len - 1)
         # The model's own angles are float32.
         tolerance = self._rounding + far * 2.0**-22 + 1e-5
-        with self._prefill(1, _at(far)) as (slots, _):
-            keys, values = _read(self._keys, slots), _read(self._values, slots)
-        with self._prefill(1, _at(1)) as (slots, _):
+        with prefill(self._scheduler, self._prompt[:1], _at(far)) as done:
+            keys, values = _read(self._keys, done.slots), _read(self._values, done.slots)
+        with prefill(self._scheduler, self._prompt[:1], _at(1)) as done:
             declared = layer_ropes(self._runner.model)
-            near = _read(self._keys, slots)
+            near = _read(self._keys, done.slots)
             # Some models build a rotary module for layers that do not use it.
             ropes = [
                 Rope() if torch.equal(here, there) else declared.get(layer, Rope())
@@ -93,7 +88,7 @@ class _SelfCheck:
             layers = KVLayers(self._keys, self._values, ropes)
             relocator = TritonRelocator if layers.device.type == "cuda" else TorchRelocator
             self._cache.relocate = relocator(layers)
-            self._cache.relocate(Moves(slots, scratch, [1], [far - 1]))
+            self._cache.relocate(Moves(done.slots, scratch, [1], [far - 1]))
 
         if max(map(_error, _read(self._values, scratch), values)) > tolerance:
             model = type(self._runner.model).__name__
@@ -106,50 +101,50 @@ class _SelfCheck:
 
     def gaps(self, scratch: torch.Tensor) -> float:
         """A prompt computed in four gaps, the rest reused, must equal an ordinary prefill."""
-        with self._prefill(_PROMPT_TOKENS, lambda batch: None) as (slots, expected):
-            self._cache.relocate(Moves(slots, scratch, [_PROMPT_TOKENS], [0]))
+        with prefill(self._scheduler, self._prompt) as whole:
+            self._cache.relocate(Moves(whole.slots, scratch, [_PROMPT_TOKENS], [0]))
+        states, check, spans = self._cache.states, "gap", _SPANS
+        if states:
+            # Linear layers skip spans, so only a prefix can be reused without changing them.
+            check, spans = "gap and state", _HYBRID_SPANS
+            snapshot = states.allocator.alloc(1)
+            with prefill(self._scheduler, self._prompt[: spans[0].end]) as head:
+                states.copy(head.req.kv.mamba_pool_idx.view(1), snapshot)
 
         def splice(batch: Any) -> None:
             for buffer in (*self._keys, *self._values):
-                poison = torch.full_like(buffer[0], _POISON)
-                _bytes(buffer)[batch.out_cache_loc] = _bytes(poison)
-            cut(batch, [_SPANS], torch.cat([scratch[s.source : s.source_end] for s in _SPANS]))
+                poison = torch.full(buffer[0].shape, _POISON, device=buffer.device)
+                _bytes(buffer)[batch.out_cache_loc] = _bytes(poison.to(buffer.dtype))
+            cut(batch, [spans], torch.cat([scratch[s.source : s.source_end] for s in spans]))
+            if states:
+                batch.scr_splice.gaps = [_HYBRID_GAPS]
+                batch.reqs[0].kv.mamba_cow_src_index = snapshot
+                batch._collect_deferred_mamba_cow_and_clear(batch.reqs)
 
-        with self._prefill(_PROMPT_TOKENS, splice) as (slots, logits):
-            last = self._values[-1:]
+        with prefill(self._scheduler, self._prompt, splice) as spliced:
+            values = (_read(self._values[-1:], slots)[0] for slots in (spliced.slots, scratch))
             errors = {
-                "the logits are": _error(logits, expected),
-                "the last layer's values are": _error(*_read(last, slots), *_read(last, scratch)),
+                "the logits are": _error(spliced.logits, whole.logits),
+                "the last layer's values are": _error(*values),
             }
+        if states:
+            states.allocator.free(snapshot)
         # Kernels sum in another order for other shapes, and rounding grows with depth.
         tolerance = min(max(4 * self._rounding, 1e-3), 0.25)
         for what, error in errors.items():
             if error > tolerance:
-                raise SelfCheckError("gap", what, error, tolerance)
+                raise SelfCheckError(check, what, error, tolerance)
         return max(errors.values())
 
-    @contextmanager
-    def _prefill(
-        self, length: int, change: Callable[[Any], None]
-    ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-        """Run the prompt's first tokens, outside the tree. Yields their slots and the logits."""
-        params = SamplingParams(temperature=0, max_new_tokens=1)
-        params.normalize(None)
-        ids = array("q", self._prompt[:length].tolist())
-        req = compat.request_class()("scr-self-check", "", ids, params)
-        req.init_next_round_input(self._cache)
-        req.lock = self._cache.lock(req.last_node)
-        req.extend_end = length
-        batch = compat.new_batch(self._scheduler, [req])
-        batch.prepare_for_extend()
-        slots = batch.out_cache_loc.to(torch.int64, copy=True)
-        change(batch)
-        batch.input_ids = batch.prefill_input_ids_cpu.to(slots.device)
-        batch.prefill_input_ids_cpu = None
-        # `is_verify` only skips sampling.
-        result = self._scheduler.tp_worker.forward_batch_generation(batch, is_verify=True)
-        yield slots, result.logits_output.next_token_logits.to(torch.float32, copy=True)
-        release_kv_cache(req, self._cache, checkpoint=False)
+
+def _entries(pool: Any) -> tuple[list[int], list[torch.Tensor], list[torch.Tensor]]:
+    """The attention layers, and per layer the part of an entry that may turn and the rest."""
+    layers = list(getattr(pool, "full_attention_layer_id_mapping", ()))
+    layers = layers or list(range(pool.start_layer, pool.start_layer + pool.layer_num))
+    keys = [pool.get_key_buffer(layer) for layer in layers]
+    if latent := getattr(pool, "kv_lora_rank", None):
+        return layers, [k[..., latent:] for k in keys], [k[..., :latent] for k in keys]
+    return layers, keys, [pool.get_value_buffer(layer) for layer in layers]
 
 
 def _at(position: int) -> Callable[[Any], None]:

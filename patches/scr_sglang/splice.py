@@ -12,7 +12,7 @@ from scr.spans import Gap, Span, gaps_within, spans_within, total_length
 from scr_kernels import Moves
 from scr_sglang.pages import upload
 from scr_sglang.planning import source_slots
-from scr_sglang.turn import turn_of
+from scr_sglang.turn import Turn, turn_of
 
 
 @dataclass(eq=False, slots=True)
@@ -27,23 +27,27 @@ class Splice:
 
 def shrink(_: None, batch: Any) -> None:
     turns = [turn_of(req) for req in batch.reqs]
-    if not any(turn and turn.lease for turn in turns):
-        return
+    if any(turn and turn.lease for turn in turns):
+        _take_spans(batch, turns)
+    if batch.tree_cache.states:
+        batch.tree_cache.states.snapshot_prompts(batch)
+
+
+def _take_spans(batch: Any, turns: Sequence[Turn | None]) -> None:
     cache = batch.tree_cache
     spans: list[list[Span]] = [[] for _ in turns]
     sources = []
     for row, (req, turn) in enumerate(zip(batch.reqs, turns, strict=True)):
         if turn is None or turn.lease is None:
             continue
-        spans[row] = spans_within(turn.lease.spans, req.prefix_len, req.extend_end)
+        spans[row] = spans_within(turn.lease.plan.spans, req.prefix_len, req.extend_end)
         sources += source_slots(cache, turn, spans[row])
         if not req.retracted_stain:
             req.cached_tokens += total_length(spans[row])
             req.cached_tokens_device += total_length(spans[row])
         if turn.prefilled:
             # Whoever is given these slots next writes to them in a later forward pass.
-            superseded = turn.match is not None and turn.match.continues
-            cache.store.release_sources(turn.lease, superseded=superseded)
+            cache.store.release_sources(turn.lease)
             cache.unlock_sources(turn)
     if sources:
         cut(batch, spans, torch.cat(sources))
@@ -83,4 +87,8 @@ def cut(batch: Any, spans: Sequence[Sequence[Span]], sources: torch.Tensor) -> N
     batch.extend_logprob_start_lens = [
         n - r for n, r in zip(batch.extend_logprob_start_lens, reused, strict=True)
     ]
+    if batch.mamba_track_mask is not None:  # Such a row's state never becomes a checkpoint.
+        rows_tracked = zip(batch.mamba_prefill_track_mask_cpu, reused, strict=True)
+        batch.mamba_prefill_track_mask_cpu = [mask and not r for mask, r in rows_tracked]
+        batch.mamba_track_mask = upload(np.array(batch.mamba_prefill_track_mask_cpu), slots.device)
     batch.scr_splice = Splice(gaps, positions, moves)

@@ -4,13 +4,15 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from scr.config import InvalidInputError
+from scr.config import InvalidInputError, Settings
 from scr_sglang import compat
 from scr_sglang.cpu.mode import ATTENTION_BACKEND
 
 logger = logging.getLogger(__name__)
 
 ATTENTION_BACKENDS = ("fa3", "fa4", "flashinfer", "trtllm_mha", "triton", "torch_native")
+_MLA_BACKENDS = ("fa3", "flashinfer", "triton")
+_HYBRIDS = ("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next")
 
 # SGLang's flags, each with the values that leave the feature off. A release may lack a flag.
 _OFF: tuple[object, ...] = (None, False)
@@ -26,7 +28,9 @@ _FLAGS: dict[str, tuple[object, ...]] = {
     "enable_flexkv": _OFF,
     "enable_hierarchical_cache": _OFF,
     "enable_hisparse": _OFF,
+    "enable_int8_mamba_checkpoint": _OFF,
     "enable_kv_cache_sharding": _OFF,
+    "enable_linear_replayssm": _OFF,
     "enable_lmcache": _OFF,
     "enable_mis": _OFF,
     "enable_page_major_kv_layout": _OFF,
@@ -98,8 +102,8 @@ def check_attention_backend(name: str) -> None:
         )
 
 
-def check_model(model_runner: Any) -> None:
-    from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool
+def check_model(model_runner: Any, flags: Mapping[str, Any]) -> None:
+    from sglang.srt.mem_cache import memory_pool as pools
 
     config, pool = model_runner.model_config, model_runner.token_to_kv_pool
     model = type(model_runner.model).__name__
@@ -111,12 +115,46 @@ def check_model(model_runner: Any) -> None:
         raise UnsupportedError(f"the chunked attention of {model}")
     if type(pool).__name__ == "SWAKVPool":
         raise UnsupportedError("a sliding-window pool", "add --disable-hybrid-swa-memory")
-    if type(pool) is not MHATokenToKVPool:
+    if getattr(model_runner.req_to_token_pool, "mamba_pool", None):
+        _check_hybrid(model, config.hf_text_config.model_type, flags)
+        pool = pool.full_kv_pool
+    if type(pool) is pools.MLATokenToKVPool:
+        return _check_mla(model_runner)
+    if isinstance(pool, pools.DSATokenToKVPool):
+        raise UnsupportedError(f"the sparse-attention indexer of {model}")
+    if type(pool) is not pools.MHATokenToKVPool:
         raise UnsupportedError(f"{model} with its KV pool {type(pool).__name__}")
     if pool.kv_cache_layout != "nhd":
         raise UnsupportedError(f"the KV layout {pool.kv_cache_layout}", "use the default, NHD")
     if pool.is_quantized_kv_cache:
         raise UnsupportedError("a block-scaled KV cache", "set --kv-cache-dtype auto or fp8_e4m3")
+
+
+def _check_hybrid(model: str, family: str, flags: Mapping[str, Any]) -> None:
+    if family not in _HYBRIDS:
+        raise UnsupportedError(f"the recurrent layers of {model}")
+    if flags["mamba_radix_cache_strategy"] not in ("extra_buffer", "no_buffer"):
+        raise UnsupportedError(
+            f"--mamba-radix-cache-strategy {flags['mamba_radix_cache_strategy']}",
+            "set it to extra_buffer or no_buffer",
+        )
+    if (flags["chunked_prefill_size"] or 0) <= 0:
+        raise UnsupportedError("a hybrid without chunked prefill", "set --chunked-prefill-size")
+    if Settings.from_env().refresh != "off":
+        raise UnsupportedError("--scr-refresh on a hybrid", "drop the flag")
+
+
+def _check_mla(model_runner: Any) -> None:
+    from sglang.srt.models.deepseek_v2 import DeepseekV2AttentionMLA
+
+    model, backend = model_runner.model, model_runner.prefill_attention_backend_str
+    if not any(isinstance(module, DeepseekV2AttentionMLA) for module in model.modules()):
+        raise UnsupportedError(f"the latent attention of {type(model).__name__}")
+    if backend not in (*_MLA_BACKENDS, ATTENTION_BACKEND):
+        raise UnsupportedError(
+            f"latent attention on the backend {backend}",
+            f"set --attention-backend to one of {', '.join(_MLA_BACKENDS)}",
+        )
 
 
 def can_reuse(req: Any) -> bool:

@@ -13,7 +13,8 @@ _KEY = "__scr__"
 
 
 class Ticket(BaseModel):
-    session_id: str
+    session_id: str | None  # `None` asks to infer it among the requests of the same `user`.
+    user: str = ""
     options: Options
     issued: float  # The HTTP process's clock, so that all ranks expire sessions alike.
 

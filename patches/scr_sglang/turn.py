@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from scr.config import Settings
-from scr.records import Match, Record
-from scr.report import Reason, Report
+from scr.records import Match, Record, Snapshot
+from scr.report import Reason, Report, State
 from scr.sessions import Lease, Session
 from scr.spans import Tokens
 
@@ -20,6 +20,7 @@ class Turn:
     settings: Settings  # The server's, with the request's options applied.
     session: Session | None
     exact: bool
+    scope: bytes | None = None  # If the session is inferred: among which requests.
 
     # While it waits. It is planned again in every round, but each record is diffed once.
     prompt: Tokens | None = None
@@ -34,6 +35,8 @@ class Turn:
     tree_slots: torch.Tensor | None = None  # Of the record's exact part, until it is relocated.
     tree_lock: Any = None
     prefilled: bool = False
+    state_loaded: bool = False  # A hybrid's state is now the snapshot's, and not exact.
+    snapshots: dict[State, Snapshot] = field(default_factory=dict)
 
     # These outlive a retraction.
     report: Report | None = None

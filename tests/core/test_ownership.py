@@ -65,16 +65,16 @@ class Ownership(RuleBasedStateMachine):
         if match:
             prefix = min(match.common, match.record.base) // self.size * self.size
             bounds = Bounds(len(tokens), prefix, len(tokens) - 1, match.record.base, 5)
-            if spans := make_plan(match, bounds, self.settings).spans:
-                lease = self.store.lease(match, spans, prefix)
+            if (plan := make_plan(match, bounds, self.settings)).spans:
+                lease = self.store.lease(match, plan, prefix)
         self.running.append(Request(session, tokens, match, lease))
 
     @precondition(lambda self: self.running)
-    @rule(pick=st.integers(0, 9), superseded=st.booleans())
-    def relocate(self, pick, superseded):
+    @rule(pick=st.integers(0, 9))
+    def relocate(self, pick):
         request = self.running[pick % len(self.running)]
         if request.lease and not request.relocated:
-            self.store.release_sources(request.lease, superseded=superseded)
+            self.store.release_sources(request.lease)
             request.relocated = True
 
     @precondition(lambda self: self.running)
@@ -86,7 +86,7 @@ class Ownership(RuleBasedStateMachine):
             return self.store.release(lease)
         start = len(tokens) // size * size
         if lease:
-            start = max(lease.spans[0].target // size * size, lease.borrowed_end)
+            start = max(lease.plan.spans[0].target // size * size, lease.borrowed_end)
         else:
             tokens = tokens[:start]
         own = self.ledger.adopt(math.ceil((len(tokens) - start) / size))
@@ -102,7 +102,15 @@ class Ownership(RuleBasedStateMachine):
     @rule(pages=st.integers(1, 200))
     def evict(self, pages):
         idle = self.ledger.idle
-        assert self.store.evict(pages) == idle - self.ledger.idle >= min(pages, idle)
+        assert self.store.pages.evict(pages) == idle - self.ledger.idle >= min(pages, idle)
+
+    @precondition(lambda self: not self.running and self.store.approximate)
+    @rule(pages=st.integers(1, 40))
+    def heal(self, pages):
+        record = next(iter(self.store.approximate))
+        if not record.evicted:
+            whole = len(record.tokens) // self.size * self.size
+            self.store.heal(record, min(record.base + pages * self.size, whole))
 
     @rule(event=st.sampled_from(["a", "b", "flush", "pause"]))
     def interfere(self, event):
@@ -130,10 +138,12 @@ class Ownership(RuleBasedStateMachine):
 
     def check_sources(self, request):
         lease = request.lease
-        spans = [] if request.relocated else spans_within(lease.spans, lease.borrowed_end, 10**6)
+        spans = (
+            [] if request.relocated else spans_within(lease.plan.spans, lease.borrowed_end, 10**6)
+        )
         for span in spans:
-            for source in range(max(span.source, lease.record.base), span.source_end):
-                index, offset = divmod(source - lease.record.base, self.size)
+            for source in range(max(span.source, lease.match.record.base), span.source_end):
+                index, offset = divmod(source - lease.match.record.base, self.size)
                 owner, tokens = self.contents[int(lease.record_pages[index])]
                 assert (owner, tokens[offset]) == (
                     request.session,

@@ -16,8 +16,7 @@ from scrbench.edits import Editor
 def record_of(tokens, base=None, evicted=False, prompt_len=None):
     base = len(tokens) if base is None else base
     pages = NO_PAGES if evicted else np.arange(len(tokens) - base)
-    moves = np.zeros(len(tokens), dtype=np.uint16)
-    return Record(np.array(tokens, dtype=np.int32), prompt_len or len(tokens), base, pages, moves)
+    return Record.fresh(np.array(tokens, dtype=np.int32), prompt_len or len(tokens), base, pages)
 
 
 def plan(record, prompt, prefix_len, tree_len=None, limit=None, **options):
@@ -42,6 +41,7 @@ def token_by_token(match, bounds, options):
                 trimmed = source < record.base
             gone = bounds.tree_len <= source if source < record.base else record.evicted
             worn = run.shift and record.moves[source] >= bounds.max_moves
+            worn = worn or (number and record.ages[source] >= options.max_staleness)
             if bounds.prefix_len <= target < bounds.limit and not (trimmed or gone or worn):
                 tags[target] = number, run.shift
     spans = []
@@ -62,7 +62,9 @@ def test_equals_the_token_by_token_reference(seed):
     prompt = np.array(editor.edit(editor.edit(old, 400), 400), dtype=np.int32)
     record = record_of(old, base=pick(401), evicted=pick(5) == 0)
     record.moves[pick(400) :][: pick(100)] = pick(2, 5)
+    record.ages[pick(400) :][: pick(100)] = pick(2, 5)
     options = Settings(
+        max_staleness=3,
         max_spans=pick(5),
         min_span_tokens=pick(2, 30),
         repair_tokens=pick(20),
@@ -84,12 +86,12 @@ CUT = OLD[:100] + OLD[200:]
 
 
 def test_repair_window_and_tail():
-    assert plan(record_of(OLD), CUT, 100).spans == (Span(232, 132, 252),)
+    assert plan(record_of(OLD), CUT, 100).spans == (Span(248, 148, 236),)
 
 
 def test_text_that_stays_in_place_does_not_count_against_k():
     same_length = [*OLD[:100], 7, *OLD[101:]]
-    assert plan(record_of(OLD), same_length, 100, max_spans=0).spans == (Span(133, 133, 351),)
+    assert plan(record_of(OLD), same_length, 100, max_spans=0).spans == (Span(149, 149, 335),)
 
 
 def test_an_append_needs_no_repair_or_tail():

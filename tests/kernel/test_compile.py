@@ -16,14 +16,20 @@ ACCESS = re.compile(r"\b(ld|st)\.global\S*?(?:\.v(\d))?\.[bfsu](\d+)\s")
 @pytest.mark.parametrize("architecture", [80, 90, 100])
 @pytest.mark.parametrize(
     ("dtype", "size", "pairs"),
-    [(torch.bfloat16, 128, 64), (torch.float16, 256, 32), (torch.float8_e4m3fn, 128, 64)],
+    [
+        (torch.bfloat16, 128, 64),
+        (torch.float16, 256, 32),
+        (torch.float8_e4m3fn, 128, 64),
+        (torch.bfloat16, 576, 32),
+    ],
     ids=str,
 )
 def test_wide_accesses(architecture, dtype, size, pairs):
     if dtype == torch.float8_e4m3fn and architecture < 89:
         pytest.skip("Triton has no e4m3 before sm_89")
     buffer = torch.empty(2, 8, size, dtype=dtype)
-    constants = kernel_constants(KVLayers([buffer], [buffer], [Rope((1.0,) * pairs)]))
+    keys, values = (buffer[..., 512:], buffer[..., :512]) if size == 576 else (buffer, buffer)
+    constants = kernel_constants(KVLayers([keys], [values], [Rope((1.0,) * pairs)]))
     pointers = dict.fromkeys(["layer_table", "tile_table", "sources", "targets"], "*i64")
     signature = {**pointers, "turns": "*fp32", **dict.fromkeys(constants, "constexpr")}
     source = triton.compiler.ASTSource(relocate_kernel, signature, constants)

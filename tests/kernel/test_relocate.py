@@ -22,6 +22,7 @@ GEOMETRIES = {
     "partial": (1, 256, 256, [rope(64), rope(64, interleaved=True)]),
     "awkward sizes": (3, 80, 48, [rope(20), rope(80)]),
     "per layer": (2, 64, 64, [rope(64), Rope(), rope(64, 1e6), rope(32)]),
+    "latent": (1, 64, 512, [rope(64, interleaved=True)] * 2),
     "no rope": (2, 32, 32, [Rope()]),
 }
 
@@ -31,6 +32,12 @@ def pool(geometry, dtype, slots=300):
     torch.manual_seed(0)
     keys = [torch.randn(slots, heads, key_size).to(DEVICE, dtype) for _ in ropes]
     values = [torch.randn(slots, heads, value_size).to(DEVICE, dtype) for _ in ropes]
+    if geometry == "latent":
+        entries = [torch.cat(pair, dim=2) for pair in zip(values, keys, strict=True)]
+        keys, values = (
+            [e[..., value_size:] for e in entries],
+            [e[..., :value_size] for e in entries],
+        )
     return KVLayers(keys, values, ropes)
 
 
@@ -76,6 +83,15 @@ def test_fp8_saturates(relocator):
     moved = layers.keys[0].float()[move.targets]
     assert moved[0, 0, 64] == 448  # 448 (sin 1 + cos 1) is out of range.
     assert moved.isfinite().all()
+
+
+def test_one_fp8_move_adds_one_rounding():
+    layers, exact = pool("half-split", torch.float8_e4m3fn), pool("half-split", torch.float32)
+    for rounded, wide in zip(layers.keys, exact.keys, strict=True):
+        wide.copy_(rounded)
+    for each in (layers, exact):
+        TorchRelocator(each)(moves())
+    assert torch.equal(layers.keys[0].float(), exact.keys[0].to(torch.float8_e4m3fn).float())
 
 
 def test_offsets_beyond_32_bits():

@@ -2,12 +2,13 @@
 
 import pytest
 
+from scr.config import Settings
 from scr.spans import Span
 from scrbench.client import request_body
 
 pytestmark = pytest.mark.release
 
-REPAIR, TAIL = 32, 16
+REPAIR, TAIL = Settings().repair_tokens, Settings().tail_tokens
 
 
 def assert_reused(report, new_tokens, windows):
@@ -22,7 +23,8 @@ def test_text_after_a_changed_block_is_reused(tiny, editor, removed, added):
     assert session.send(a + editor.text(removed) + c).reason == "first_turn"
     report = session.send(a + editor.text(added) + c)
     assert report.prefix_tokens == 100
-    assert report.spans == (Span(132 + removed, 132 + added, 400 - REPAIR - TAIL),)
+    start = 100 + REPAIR
+    assert report.spans == (Span(start + removed, start + added, 400 - REPAIR - TAIL),)
 
 
 @pytest.mark.parametrize("length", [6, 9])
@@ -78,7 +80,7 @@ def test_a_hundred_turns_of_edits_and_appends(tiny, editor):
         if turn % 3:
             assert [span.shift for span in report.spans] == [0]
             assert report.computed_tokens <= 11
-    assert computed < 0.06 * total
+    assert computed <= 100 * 11 + 34 * REPAIR + total // 100  # The last for the staleness bound.
     assert tiny.client.usage()["idle_slots"] - before <= len(session.tokens)
 
 

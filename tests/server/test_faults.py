@@ -134,7 +134,7 @@ def test_a_client_gives_up(cramped, editor, when):
 def test_a_flush_ends_sessions(tiny, editor):
     session = edited_session(tiny, editor)
     tiny.client.flush()
-    assert tiny.client.usage() == {"sessions": 0, "idle_slots": 0, "pinned_slots": 0}
+    assert not any(tiny.client.usage().values())
     assert session.send(session.tokens[30:]).reason == "first_turn"
 
 
@@ -186,13 +186,3 @@ def test_adapters_do_not_share_a_session(lab, editor, tmp_path):
         assert tuned.send(session.tokens[30:]).reason == "first_turn"
         assert tuned.send(tuned.tokens[:100] + tuned.tokens[150:]).spans
         assert session.send(session.tokens[:200] + session.tokens[250:]).spans
-
-
-@pytest.mark.cpu_only
-def test_a_bfloat16_span_is_recomputed_before_its_seventeenth_move(lab, editor):
-    with lab.serve("--dtype", "bfloat16") as running:
-        text, reasons = editor.text(300), []
-        for turn in range(101):
-            prompt = editor.text(5 + turn % 2) + text
-            reasons.append(running.client.generate(prompt, 1, session_id="moved").report.reason)
-    assert reasons[1:] == (([None] * 16 + ["move_limit"]) * 6)[:100]

@@ -4,21 +4,11 @@ import subprocess
 import sys
 
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
+from support.servers import ROOT, metrics
 
 from scrbench.client import Client, RequestError
-from support.servers import ROOT
 
 pytestmark = pytest.mark.release
-
-
-def metrics(running):
-    families = text_string_to_metric_families(running.client.http.get("/metrics").text)
-    values = {}
-    for sample in (sample for family in families for sample in family.samples):
-        detail = [sample.labels[key] for key in ("kind", "reason", "state") if key in sample.labels]
-        values[":".join([sample.name.removeprefix("sglang:scr_"), *detail])] = sample.value
-    return values
 
 
 def test_metrics_and_log_lines_follow_the_reports(smol, editor):
@@ -67,7 +57,7 @@ def test_closing_a_session_needs_the_api_key_and_frees_it(lab, editor):
         session.send(old[50:])
         with pytest.raises(RequestError, match="401"):
             stranger.post("/close_session", session_id=session.id)
-        assert running.client.usage()["idle_slots"] >= 350 - 32
+        assert running.client.usage()["idle_slots"] >= 350 - 48
         running.client.post("/close_session", session_id=session.id)
-        assert running.client.usage() == {"sessions": 0, "idle_slots": 0, "pinned_slots": 0}
+        assert not any(running.client.usage().values())
         assert session.send(old[90:]).reason == "first_turn"

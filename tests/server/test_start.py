@@ -2,7 +2,7 @@
 
 import pytest
 
-from scr_sglang.support import UnsupportedError, check_flags
+from scr_sglang.support import UnsupportedError, _check_hybrid, check_flags
 from scrbench import tiny
 from scrbench.server import StartError
 
@@ -37,6 +37,16 @@ def test_frequencies_that_vary_with_length(lab, tmp_path):
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
     model = tiny.build("llama", tmp_path, rope_parameters=rope)
     assert_refused(lab, "does not support the position embedding DynamicNTK", model=model)
+
+
+def test_refresh_on_a_hybrid(lab):
+    model = lab.model("qwen3_5")
+    assert_refused(lab, "--scr-refresh on a hybrid", "--scr-refresh", "idle", model=model)
+
+
+def test_other_recurrent_families():
+    with pytest.raises(UnsupportedError, match="the recurrent layers of NemotronHForCausalLM"):
+        _check_hybrid("NemotronHForCausalLM", "nemotron_h", {})
 
 
 def test_learned_positions(lab, tmp_path):

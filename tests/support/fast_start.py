@@ -23,8 +23,9 @@ def import_sglang():
     mode.enter(1)
     folder = Path(importlib.util.find_spec("sglang").origin).parent / "srt" / "models"
     names = [module.name for module in pkgutil.iter_modules([folder])]
-    unused = [name for name in names if not name.startswith(MODELS) or "_vl" in name]
+    unused = [name for name in names if not name.startswith(MODELS) or "2_vl" in name]
     os.environ["SGLANG_DISABLED_MODEL_ARCHS"] = ",".join(unused)
+    importlib.import_module("sgl_kernel")
     for name in ("entrypoints.http_server", "managers.scheduler", "models.registry"):
         importlib.import_module(f"sglang.srt.{name}")
 

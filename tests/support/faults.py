@@ -20,7 +20,6 @@ def no_pinned_memory():
 
     for name in ("tensor", "zeros", "empty"):
         setattr(torch, name, unpinned(getattr(torch, name)))
-    torch.Tensor.pin_memory = lambda tensor: tensor
 
 
 def wrong_layout():
@@ -34,6 +33,31 @@ def attention_ignores_gaps():
     from scr_sglang import gap_view
 
     gap_view._view = lambda batch, gaps: batch
+
+
+def snapshots_are_not_copied():
+    from scr_sglang.states import States
+
+    States.copy = lambda *_: None
+
+
+def _load_instead(choose):
+    from scr_sglang.states import States
+
+    def load(states, req, turn):
+        req.kv.mamba_cow_src_index, turn.state_loaded = choose(states, turn), True
+
+    States.load = load
+
+
+def zeroed_state():
+    _load_instead(lambda states, turn: torch.tensor([0]))  # SGLang never hands out this slot.
+
+
+def wrong_snapshot():
+    _load_instead(
+        lambda states, turn: states.table.slots(turn.match.record.snapshots["prompt"].pages)
+    )
 
 
 def a_hook_is_gone():

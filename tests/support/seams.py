@@ -23,7 +23,7 @@ def describe():
     from scr_sglang import cache, compat, hooks
     from scr_sglang.cpu import attention
 
-    names = [hook.target for hook in hooks.table()]
+    names = [hook.target for hook in (*hooks.table(), *hooks.mla_table())]
     for subclass in (cache.ScrCache, attention.CpuAttention):
         base = subclass.__base__
         methods = [name for name, value in vars(subclass).items() if inspect.isfunction(value)]

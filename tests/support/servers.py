@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+from prometheus_client.parser import text_string_to_metric_families
+
 from scrbench import server as servers
 from scrbench import tiny
 from scrbench.client import Client, Reply, request_body
@@ -24,7 +26,7 @@ def forker(interpret):
     """Starts servers from one process, which ends when this one closes its input."""
     process = subprocess.Popen(
         [sys.executable, "-m", "support.fast_start"],
-        env={**os.environ, "TRITON_INTERPRET": str(int(interpret))},
+        env={**os.environ, "TRITON_INTERPRET": str(int(interpret)), "OMP_NUM_THREADS": "1"},
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         text=True,
@@ -35,6 +37,15 @@ def forker(interpret):
         return int(process.stdout.readline())
 
     return spawn
+
+
+def metrics(running):
+    families = text_string_to_metric_families(running.client.http.get("/metrics").text)
+    values = {}
+    for sample in (sample for family in families for sample in family.samples):
+        detail = [sample.labels[key] for key in ("kind", "reason", "state") if key in sample.labels]
+        values[":".join([sample.name.removeprefix("sglang:scr_"), *detail])] = sample.value
+    return values
 
 
 class Lab:
@@ -94,14 +105,14 @@ class Running:
         assert self.oracle.exact_error(prompt, reply) < self.lab.tolerance
         return reply
 
-    def run_chain(self, turns, seed=0, size=700, new_tokens=4):
+    def run_chain(self, turns, seed=0, size=700, new_tokens=4, must_reuse=True):
         """A session of random edits, each checked. Returns the reports."""
         editor, session = Editor(seed), self.session()
         session.send(editor.text(size), new_tokens)
         reports = [
             session.send(editor.edit(session.tokens, size), new_tokens) for _ in range(turns)
         ]
-        assert sum(bool(report.spans) for report in reports) >= turns // 2
+        assert sum(bool(report.spans) for report in reports) >= must_reuse * turns // 2
         return reports
 
 
@@ -130,6 +141,7 @@ class Conversation:
         assert reply.meta["cached_tokens"] == report.prefix_tokens + report.reused_tokens
         assert report.computed_tokens > 0
         assert (report.reason is None) == bool(report.spans)
-        assert self.oracle.error(prompt, reply) < self.oracle.tolerance, report
+        error = self.oracle.error(prompt, reply)
+        assert error < self.oracle.tolerance, f"differs from the oracle by {error}: {report}"
         self.prompt, self.reply, self.tokens = list(prompt), reply, [*prompt, *reply.tokens]
         return report

@@ -17,6 +17,7 @@ class PromptReport:
 @dataclass(eq=False, slots=True)
 class Exchange:
     session_id: str | None = None
+    user: str = ""  # A digest of all that the body says about whose request it is.
     options: Options = field(default_factory=Options)
     prompts: list[PromptReport] = field(default_factory=list)
 

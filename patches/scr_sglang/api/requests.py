@@ -14,7 +14,8 @@ from scr_sglang.api.exchange import Exchange, PromptReport, current
 from scr_sglang.ticket import Ticket, put_ticket
 from scr_sglang.turn import REPORT_KEY
 
-_HEADER = Settings.from_env().session_header
+_SETTINGS = Settings.from_env()
+_HEADER = _SETTINGS.session_header
 
 
 async def read_body(original: Callable[..., Awaitable[Any]], request: Any) -> Any:
@@ -32,6 +33,12 @@ async def read_body(original: Callable[..., Awaitable[Any]], request: Any) -> An
     except InvalidInputError as error:
         raise HTTPException(400, str(error)) from None
     exchange.session_id = in_body or in_header
+    if _SETTINGS.infer_sessions:
+        metadata = body.get("metadata")
+        owner = [body.get("user"), body.get("prompt_cache_key")]
+        owner.append(metadata.get("user_id") if isinstance(metadata, dict) else None)
+        if any(part is not None for part in owner):
+            exchange.user = hashlib.sha256(ascii(owner).encode()).hexdigest()
     return body
 
 
@@ -41,11 +48,12 @@ def issue_ticket(tokenized: Any, manager: Any, obj: Any, *args: Any, **kwargs: A
     exchange = current.get() or Exchange()
     session_id = exchange.session_id or check_session_id(obj.session_id)
     ticket = None
-    if session_id is not None:
-        ticket = Ticket(session_id=session_id, options=exchange.options, issued=time.monotonic())
-        replicas = manager.elastic_worker_count
-        if replicas > 1 and tokenized.routed_dp_rank is None:
-            digest = hashlib.sha256(session_id.encode()).digest()
+    if session_id is not None or _SETTINGS.infer_sessions:
+        user, options = exchange.user, exchange.options
+        ticket = Ticket(session_id=session_id, user=user, options=options, issued=time.monotonic())
+        replicas, name = manager.elastic_worker_count, session_id or user
+        if name and replicas > 1 and tokenized.routed_dp_rank is None:
+            digest = hashlib.sha256(name.encode()).digest()
             tokenized.routed_dp_rank = int.from_bytes(digest[:8]) % replicas
     put_ticket(tokenized.sampling_params, ticket)
     obj.scr_report = PromptReport()

@@ -3,7 +3,6 @@
 import os
 import sys
 from pathlib import Path
-from typing import Any
 
 ATTENTION_BACKEND = "scr_cpu"
 
@@ -17,6 +16,7 @@ _FLAGS = {
     # SGLang lowers the second to what the first leaves room for.
     "--mem-fraction-static": "0.6",
     "--max-total-tokens": "65536",
+    "--max-mamba-cache-size": "64",
     "--sleep-on-idle": "",
 }
 
@@ -37,6 +37,7 @@ def enter(ranks: int) -> dict[str, str]:
     """Prepare this process and its children. Returns the defaults for SGLang's flags."""
     os.environ[_MARKER] = os.environ["SGLANG_USE_CPU_ENGINE"] = "1"
     os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")  # Compiling needs a C++ toolchain.
+    os.environ.setdefault("SGLANG_MAMBA_CONV_DTYPE", "float32")
     # Otherwise glibc hands each large activation back to the kernel, and faults it in again.
     os.environ.setdefault("MALLOC_MMAP_THRESHOLD_", str(256 << 20))
     os.environ.setdefault("MALLOC_TRIM_THRESHOLD_", str(512 << 20))
@@ -51,16 +52,3 @@ def enter(ranks: int) -> dict[str, str]:
         # NCCL loads without a GPU and then fails; SGLang does without if it cannot load it.
         os.environ.setdefault("SGLANG_NCCL_SO_PATH", os.devnull)
     return dict(_FLAGS)
-
-
-def register_attention() -> None:
-    from sglang.srt.arg_groups.choices import add_attention_backend_choices
-    from sglang.srt.layers.attention.attention_registry import register_attention_backend
-
-    def create(model_runner: Any) -> Any:
-        from scr_sglang.cpu.attention import CpuAttention
-
-        return CpuAttention(model_runner)
-
-    add_attention_backend_choices([ATTENTION_BACKEND])
-    register_attention_backend(ATTENTION_BACKEND)(create)

@@ -1,6 +1,7 @@
 """Stands in for SGLang's kernel package, which cannot be imported without a CUDA driver.
 
-Any name can be imported from it or from a submodule. Calling one is an error.
+Any name can be imported from it or from a submodule. Calling one that the CPU mode has no
+PyTorch function for is an error.
 """
 
 import sys
@@ -9,15 +10,21 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, NoReturn
 
+import torch
 
-def __getattr__(name: str) -> Callable[..., NoReturn]:
+from scr_sglang.cpu import linear_attention
+
+_KERNELS = {name: value for name, value in vars(linear_attention).items() if name.endswith("_cpu")}
+
+
+def __getattr__(name: str) -> Callable[..., Any]:
     if name.startswith("__"):
         raise AttributeError(name)
 
     def missing(*args: Any, **kwargs: Any) -> NoReturn:
         raise NotImplementedError(f"The portable CPU mode has no kernel {name}; this needs a GPU.")
 
-    return missing
+    return _KERNELS.get(name, missing)
 
 
 class _Submodules:
@@ -35,3 +42,4 @@ class _Submodules:
 
 
 sys.meta_path.append(_Submodules())
+vars(torch.ops.sgl_kernel).update(_KERNELS)

@@ -1,0 +1,52 @@
+"""Prefill on the scheduler's own thread, while it has nothing in flight. No client sees it."""
+
+from array import array
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from sglang.srt.mem_cache.common import release_kv_cache
+from sglang.srt.sampling.sampling_params import SamplingParams
+
+from scr.sessions import SessionKey
+from scr.spans import Tokens
+from scr_sglang import compat
+
+
+@dataclass(frozen=True, slots=True)
+class Prefill:
+    req: Any
+    slots: torch.Tensor  # Of the tokens that the tree did not have.
+    logits: torch.Tensor
+
+
+@contextmanager
+def prefill(
+    scheduler: Any,
+    tokens: Tokens,
+    change: Callable[[Any], None] | None = None,
+    owner: SessionKey | None = None,
+) -> Iterator[Prefill]:
+    """`change` may alter the prepared batch. The slots are freed unless they are checkpointed."""
+    cache, params = scheduler.tree_cache, SamplingParams(temperature=0, max_new_tokens=1)
+    params.normalize(None)
+    req = compat.request_class()("scr-inline", "", array("q", tokens.tolist()), params)
+    if owner is not None:
+        req.extra_key, req.cache_salt = owner.extra_key, owner.cache_salt
+    req.init_next_round_input(cache)
+    req.lock = cache.lock(req.last_node)
+    req.extend_end = len(tokens)
+    batch = compat.new_batch(scheduler, [req])
+    batch.prepare_for_extend()
+    slots = batch.out_cache_loc.to(torch.int64, copy=True)
+    if change is not None:
+        change(batch)
+    batch.input_ids = batch.prefill_input_ids_cpu.to(slots.device)
+    batch.prefill_input_ids_cpu = None
+    # `is_verify` only skips sampling. Fetching the logits waits for the device.
+    result = scheduler.tp_worker.forward_batch_generation(batch, is_verify=True)
+    logits = result.logits_output.next_token_logits.to("cpu", torch.float32, copy=True)
+    yield Prefill(req, slots, logits)
+    release_kv_cache(req, cache, checkpoint=False)

@@ -1,0 +1,47 @@
+"""`--scr-refresh idle`: recompute approximate entries into the tree, a chunk at a time.
+
+A chunk runs where the scheduler would otherwise sleep. It looks for requests between any two
+chunks, and all ranks find it idle in the same rounds.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from scr.records import Record
+from scr.sessions import SessionKey
+from scr_sglang.inline import prefill
+
+
+def instead_of_sleep(sleep: Callable[[Any], None], scheduler: Any) -> None:
+    cache = scheduler.tree_cache
+    if cache.settings.refresh == "idle" and not scheduler.weight_updater.offload_tags:
+        waiting = cache.store.approximate
+        while waiting:
+            record, session = next(reversed(waiting.items()))  # The likeliest to come back.
+            # An adapter can be unloaded without the session's knowing.
+            if session.key.adapter is None and _advance(scheduler, record, session.key):
+                return
+            del waiting[record]
+    sleep(scheduler)
+
+
+def _advance(scheduler: Any, record: Record, owner: SessionKey) -> bool:
+    """Heal one more chunk, in slots that are free or the record's own. False if it cannot."""
+    cache = scheduler.tree_cache
+    if record.evicted:
+        return False
+    size, whole = cache.page_size, len(record.tokens) // cache.page_size * cache.page_size
+    start, _ = cache.find_entries(record.tokens[:whole], owner)
+    end = min(start + max(cache.settings.refresh_chunk_tokens // size, 1) * size, whole)
+    replaced = record.pages[: max(end - record.base, 0) // size]
+    room = scheduler.token_to_kv_pool_allocator.available_size()
+    room += cache.pages.ledger.unshared(replaced) * size
+    # With pages, SGLang evicts unless one more is free.
+    if start < end and room < end - start + (size if size > 1 else 0):
+        return False
+    cache.store.heal(record, end)
+    if start < end:
+        with prefill(scheduler, record.tokens[:end], owner=owner) as done:
+            cache.checkpoint(done.req, up_to=end)
+    cache.observer.refreshed(end - start)
+    return True

@@ -1,0 +1,49 @@
+"""Each model family, tiny and random, in the real server against the oracle."""
+
+import pytest
+
+from scrbench import tiny
+
+pytestmark = pytest.mark.release
+
+
+@pytest.mark.parametrize(
+    "family",
+    ["llama3", "yarn", "qwen2", "qwen3", "mistral", "deepseek_v3", "qwen3_5_moe", "qwen3_next"],
+)
+def test_chain(lab, family):
+    with lab.serve(model=lab.model(family)) as running:
+        running.run_chain(8, seed=family)
+
+
+def test_gemma3_has_a_base_per_layer(lab):
+    with lab.serve("--disable-hybrid-swa-memory", model=lab.model("gemma3")) as running:
+        running.run_chain(8)
+
+
+def test_text_requests_to_a_vision_model(lab, tmp_path):
+    text = lab.model("qwen3_5")
+    with lab.serve("--skip-server-warmup", model=tiny.add_vision(text, tmp_path)) as running:
+        running.model = text
+        running.run_chain(8)
+
+
+@pytest.mark.cpu_only
+def test_latent_attention_through_sglangs_triton_backend(lab):
+    flags = ["--attention-backend", "triton", "--max-running-requests", 2, "--skip-server-warmup"]
+    flags += ["--scr-repair-tokens", 4, "--scr-min-span-tokens", 8, "--scr-tail-tokens", 2]
+    with lab.serve(*flags, model=lab.model("deepseek_v3"), interpret=True) as running:
+        running.run_chain(4, size=100, new_tokens=1)
+
+
+@pytest.mark.parametrize(
+    ("flags", "limit"), [("--dtype bfloat16", 16), ("--kv-cache-dtype fp8_e4m3", 2)]
+)
+@pytest.mark.cpu_only
+def test_a_span_moved_a_hundred_times_is_recomputed_at_the_move_limit(lab, editor, flags, limit):
+    with lab.serve(*flags.split()) as running:
+        text, reasons = editor.text(300), []
+        for turn in range(101):
+            prompt = editor.text(5 + turn % 2) + text
+            reasons.append(running.client.generate(prompt, 1, session_id="moved").report.reason)
+    assert reasons[1:] == (([None] * limit + ["move_limit"]) * 100)[:100]

@@ -1,0 +1,77 @@
+"""Idle refresh and the staleness bound keep the error from compounding."""
+
+import time
+
+import pytest
+from support.servers import metrics
+
+pytestmark = pytest.mark.release
+
+CHUNK = 64
+
+
+@pytest.fixture(
+    scope="module", params=["--page-size 16", pytest.param("--tp-size 2", marks=pytest.mark.ranks)]
+)
+def refreshing(request, lab):
+    flags = ["--scr-refresh", "idle", "--scr-refresh-chunk-tokens", CHUNK, "--enable-metrics"]
+    with lab.serve(*flags, *request.param.split()) as running:
+        yield running
+
+
+def pause(running):
+    deadline = time.monotonic() + 60
+    while (usage := running.client.usage())["idle_slots"] or usage["pinned_slots"]:
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def test_the_turn_after_a_pause_is_exact_through_fifty_edits(refreshing, editor):
+    session = refreshing.session(cache_salt="salt", extra_key="key")
+    session.send(editor.text(400))
+    for _ in range(50):
+        # The oracle holds this turn to a splice of exact entries: no error is handed on.
+        tokens = session.tokens
+        assert session.send(tokens[:100] + editor.text(5) + tokens[123:]).approximate_tokens
+        pause(refreshing)
+        report = session.send(session.tokens + editor.text(10))
+        assert (report.approximate_tokens, report.spans) == (0, ())
+        assert report.computed_tokens <= 10 + 16
+
+
+def test_a_request_does_not_wait_for_the_refresh_which_goes_on(refreshing, editor):
+    def counts():
+        values = metrics(refreshing)
+        return values.get("refresh_tokens_total", 0), values["prompt_tokens_total:computed"]
+
+    old = editor.text(6000)
+    refreshing.client.generate(old, 1, session_id="long")
+    before = counts()
+    edit = refreshing.client.generate(old[100:], 1, session_id="long").report
+    other = refreshing.client.generate(editor.text(8), 1).report
+    assert refreshing.client.usage()["idle_slots"]  # It was served in the middle.
+    pause(refreshing)
+    refreshed, computed = (now - then for now, then in zip(counts(), before, strict=True))
+    assert computed == edit.computed_tokens + other.computed_tokens
+    assert 5900 - edit.spans[0].target - 16 < refreshed <= 5900 - edit.spans[0].target
+
+
+def test_a_refresh_in_a_full_pool_evicts_nobody(lab, editor):
+    flags = ["--scr-refresh", "idle", "--max-total-tokens", 2048, "--scr-pool-fraction", 1]
+    with lab.serve(*flags, "--skip-server-warmup") as running:
+        bystander, session, old = running.session(), running.session(), editor.text(800)
+        bystander.send(editor.text(440), 1)
+        session.send(old, 1)
+        assert session.send(old[10:], 1).spans  # Now 18 slots are free.
+        pause(running)
+        assert bystander.send(bystander.tokens, 1).computed_tokens == 1
+        assert session.send(session.tokens, 1).computed_tokens == 1
+
+
+def test_the_staleness_bound(lab, editor):
+    with lab.serve("--scr-max-staleness", 3) as running:
+        session, text = running.session(), editor.text(300)
+        reports = [session.send(editor.text(5) + text) for _ in range(9)]
+        assert [report.reason for report in reports[1:]] == [None, None, None, "max_staleness"] * 2
+        assert reports[1].approximate_tokens == 305 - reports[1].spans[0].target
+        assert reports[4].approximate_tokens == 0

@@ -1,0 +1,123 @@
+"""Qwen3.5: most layers keep one recurrent state, which sessions snapshot."""
+
+import os.path
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from scrbench.server import StartError
+from scrbench.workloads import from_trace
+
+pytestmark = pytest.mark.release
+
+SETUPS = {
+    "recompute extra_buffer": "--page-size 16 --chunked-prefill-size 256",
+    "reuse extra_buffer": "--enable-mixed-chunk",
+    "recompute no_buffer": "--disable-overlap-schedule",
+    "reuse no_buffer": "--disable-overlap-schedule --chunked-prefill-size 128",
+}
+
+
+@pytest.fixture(scope="module", params=SETUPS)
+def hybrid(request, lab):
+    policy, strategy = request.param.split()
+    flags = ["--scr-hybrid-prefix", policy, "--mamba-radix-cache-strategy", strategy]
+    flags += [*SETUPS[request.param].split(), "--max-total-tokens", 32768]
+    with lab.serve(*flags, model=lab.model("qwen3_5")) as running:
+        running.policy = policy
+        yield running
+
+
+def test_chain_of_thirty_edits(hybrid):
+    assert {report.state for report in hybrid.run_chain(30)} >= {"reply"}
+
+
+def test_appends_are_exact(hybrid, editor):
+    session = hybrid.session()
+    session.send(editor.text(300))
+    # With the reply, without it, and with the end of the prompt rewritten.
+    for keep in (lambda: session.tokens, lambda: session.prompt, lambda: session.prompt[:-2]) * 2:
+        report = session.send(keep() + editor.text(70))
+        assert report.approximate_tokens == 0
+        assert hybrid.oracle.exact_error(session.prompt, session.reply) < hybrid.lab.tolerance
+
+
+def test_no_approximate_state_reaches_others(hybrid, editor):
+    session, old = hybrid.session(), editor.text(700)
+    session.send(old)
+    new = old[:200] + editor.text(150) + old[260:]
+    report = session.send(new, 300)
+    assert report.state == "prompt"
+    for length in (100, 256, 350, report.spans[-1].target, 399, 448, 640, len(new)):
+        hybrid.assert_exact(new[:length] + editor.text(5), session_id=f"{session.id} {length}")
+    hybrid.assert_exact(new, session_id="another")
+    hybrid.assert_exact(session.tokens)
+    hybrid.assert_exact(session.tokens[50:], session_id=session.id, scr={"exact": True})
+
+
+def test_all_before_the_first_span_is_checkpointed_or_reused(hybrid, editor):
+    session, old = hybrid.session(), editor.text(900)
+    session.send(old)
+    new = old[:300] + old[400:]
+    report = session.send(new)
+    if hybrid.policy == "reuse":
+        assert (report.spans[0].target, report.spans[0].end) == (report.prefix_tokens, 300)
+    else:
+        assert report.spans[0].target > 300
+        other = hybrid.assert_exact(new[: report.spans[0].target] + editor.text(9))
+        assert other.report.prefix_tokens > report.spans[0].target - 64
+
+
+def test_a_retry_has_not_seen_the_discarded_reply(hybrid, editor):
+    session, old = hybrid.session(), editor.text(500)
+    session.send(old)
+    prompt = old[:50] + old[100:]
+    session.send(prompt, 20)
+    assert session.send(prompt, 20).state == "prompt"
+    assert session.send(session.tokens + editor.text(3)).state == "reply"
+    # Now both snapshots have seen that reply.
+    assert not session.send(prompt).spans
+
+
+def test_a_real_trace(hybrid, traces):
+    (script,) = from_trace(traces / "swe-agent.jsonl", hybrid.model)
+    stock = [hybrid.client.timed(p, 1, cache_salt="stock").report for p in script.turns]
+    ours = [hybrid.client.timed(p, 1, session_id="trace").report for p in script.turns]
+    computed = [sum(report.computed_tokens for report in own) for own in (ours, stock)]
+    print(f"{computed[0]} of {computed[1]} tokens computed")
+    assert computed[0] <= 0.4 * computed[1]
+    if hybrid.policy == "reuse":
+        for old, new, report in zip(script.turns, script.turns[1:], ours[1:], strict=False):
+            first = report.spans[0] if report.spans else None
+            known = first.end if first and first.target == report.prefix_tokens else 0
+            assert max(known, report.prefix_tokens) >= len(os.path.commonprefix([old, new]))
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("fault", ["zeroed_state", "wrong_snapshot"])
+def test_the_chain_fails_with_another_state(lab, fault):
+    env = {"TEST_PATCH": f"support.faults:{fault}"}
+    serving = lab.serve(model=lab.model("qwen3_5"), env=env)
+    with serving as running, pytest.raises(AssertionError, match="differs from the oracle"):
+        running.run_chain(30)
+
+
+@pytest.mark.cpu_only
+def test_the_self_check_covers_the_state(lab):
+    env = {"TEST_PATCH": "support.faults:snapshots_are_not_copied"}
+    serving = lab.serve(model=lab.model("qwen3_5"), env=env)
+    with pytest.raises(StartError, match="failed its gap and state self-check"), serving:
+        pass
+
+
+def test_an_exhausted_state_pool(lab):
+    env = {"SGLANG_TEST_RETRACT": "1", "TEST_PATCH": "support.faults:retract_often"}
+    flags = ["--max-mamba-cache-size", 15, "--scr-pool-fraction", 1]
+    with lab.serve(*flags, model=lab.model("qwen3_5"), env=env) as running:
+        with ThreadPoolExecutor(8) as pool:
+            chains = pool.map(lambda seed: running.run_chain(5, seed, 300, 12, False), range(8))
+            reasons = {report.reason for reports in chains for report in reports}
+        assert "evicted" in reasons
+        running.run_chain(4)
+        running.client.flush()
+        assert not any(running.client.usage().values())
