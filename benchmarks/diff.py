@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from scr.cli import DEFAULT_MODEL
+from scr.config import DEFAULT_MODEL
 from scr.diff import find_runs
 from scr.replay.render import Renderer
 from scr.spans import Tokens, total_length

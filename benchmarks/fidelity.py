@@ -13,8 +13,7 @@ from rich.console import Console
 from rich.progress import track
 from rich.table import Table
 
-from scr.cli import DEFAULT_MODEL
-from scr.config import PAPER, InvalidInputError, Options
+from scr.config import DEFAULT_MODEL, PAPER, InvalidInputError, Options
 from scr.replay.render import Renderer
 from scrbench import results
 from scrbench.client import Client, RequestError

@@ -8,7 +8,7 @@ import sys
 import uuid
 from itertools import zip_longest
 
-from scr.cli import DEFAULT_MODEL
+from scr.config import DEFAULT_MODEL
 from scrbench import results, server, workloads
 from scrbench.arms import Run, in_parallel
 from scrbench.client import Client, Reply

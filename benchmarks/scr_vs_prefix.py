@@ -14,8 +14,7 @@ import torch
 from rich.console import Console
 from rich.progress import Progress
 
-from scr.cli import DEFAULT_MODEL
-from scr.config import InvalidInputError
+from scr.config import DEFAULT_MODEL, InvalidInputError
 from scr.flops import FlopModel
 from scrbench import arms, comparison, results, server, workloads
 from scrbench.client import Client, RequestError

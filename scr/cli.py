@@ -1,14 +1,14 @@
 """The `scr` command."""
 
 import argparse
+import importlib
 import os
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from scr.config import Settings, env_name, flag_name
-
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+from scr.config import DEFAULT_MODEL, InvalidInputError, Settings, env_name, flag_name
+from scr.text import printable
 
 
 def serve_parser() -> argparse.ArgumentParser:
@@ -42,7 +42,17 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--version", action="version", version=f"scr {version('sglang-scr')}")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("serve", add_help=False, help="start an OpenAI-compatible server")
-    _, flags = parser.parse_known_args(argv)
-    # -P keeps the working directory off the import path, where a folder named `kernels`
-    # would hide the Hugging Face package that SGLang imports.
-    os.execv(sys.executable, [sys.executable, "-P", "-m", "scr_sglang", *flags])
+    commands.add_parser("replay", add_help=False, help="what it would save on a log of requests")
+    commands.add_parser("agent", add_help=False, help="run an agent that edits its own context")
+    words = list(sys.argv[1:] if argv is None else argv)
+    command, flags = parser.parse_args(words[:1]).command, words[1:]
+    if command == "serve":
+        # -P keeps the working directory off the import path, where a folder named `kernels`
+        # would hide the Hugging Face package that SGLang imports.
+        os.execv(sys.executable, [sys.executable, "-P", "-m", "scr_sglang", *flags])
+    try:
+        importlib.import_module(f"scr.{command}.command").main(flags)
+    except (InvalidInputError, OSError) as error:
+        sys.exit(printable(f"scr: {error}"))
+    except KeyboardInterrupt:
+        sys.exit(130)

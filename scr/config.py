@@ -6,6 +6,7 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAX_SPANS = 64
 MAX_REPAIR_TOKENS = 1 << 20
 MAX_SESSION_ID_CHARS = 256

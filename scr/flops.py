@@ -8,6 +8,13 @@ from scr.report import Report
 from scr.spans import Gap, gaps_within
 
 
+def linear_layers(config: Mapping[str, Any]) -> int:
+    if kinds := config.get("layer_types"):
+        return int(kinds.count("linear_attention"))
+    layers = config["num_hidden_layers"]
+    return int(layers - layers // (config.get("full_attention_interval") or 1))
+
+
 @dataclass(frozen=True, slots=True)
 class FlopModel:
     per_token: int  # Two per active weight of the MLPs and projections; no embeddings or head.
@@ -20,9 +27,7 @@ class FlopModel:
         heads = config["num_attention_heads"]
         head_size = config.get("head_dim") or width // heads
         kv_heads = config.get("num_key_value_heads") or heads
-        linear = (config.get("layer_types") or []).count("linear_attention")
-        if not linear and (interval := config.get("full_attention_interval")):
-            linear = layers - layers // interval
+        linear = linear_layers(config)
 
         query_sized = 3 if config.get("attn_output_gate", bool(linear)) else 2
         weights = (layers - linear) * width * head_size * (query_sized * heads + 2 * kv_heads)

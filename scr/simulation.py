@@ -32,11 +32,17 @@ class Simulation:
         self._max_moves, self._hybrid = max_moves, hybrid
 
     def turn(
-        self, session: Session, tokens: Tokens, prompt_len: int, prefix_len: int, settings: Settings
+        self,
+        session: Session,
+        tokens: Tokens,
+        prompt_len: int,
+        prefix_len: int,
+        settings: Settings,
+        exact: bool = False,
     ) -> tuple[Report, Match | None]:
         """Serve a prompt of which the tree has `prefix_len`, and keep it with its reply."""
         match = best_match(session.records, tokens[:prompt_len], shortest_run(settings), {})
-        plan, lease, own = Plan(reason=Reason.FIRST_TURN), None, NO_PAGES
+        plan, lease, own = Plan(reason=Reason.EXACT if exact else Reason.FIRST_TURN), None, NO_PAGES
         if match is not None:
             limits = prompt_len - 1, match.record.base, self._max_moves, self._hybrid
             plan = make_plan(match, Bounds(prompt_len, prefix_len, *limits), settings)

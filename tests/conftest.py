@@ -58,7 +58,7 @@ def smol(lab):
     """SmolLM2, started the way that users start it."""
     from huggingface_hub import snapshot_download
 
-    from scr.cli import DEFAULT_MODEL
+    from scr.config import DEFAULT_MODEL
 
     model = snapshot_download(DEFAULT_MODEL, allow_patterns=["*.json", "*.txt", "*.safetensors"])
     flags = ["--enable-metrics", "--scr-log-requests", "--scr-max-sessions", 500]

@@ -23,8 +23,34 @@ class Case:
     probe: slice | None = None  # The tokens of the continuation that state the task's fact.
 
 
-_NAMES = ["Amber", "Birch", "Cedar", "Delta", "Ember", "Flint", "Garnet", "Heron", "Indigo", "Juniper", "Kestrel", "Larch"]
-_THINGS = ["pump", "valve", "boiler", "conveyor", "sensor", "crane", "filter", "generator", "mixer", "oven", "press", "fan"]
+_NAMES = [
+    "Amber",
+    "Birch",
+    "Cedar",
+    "Delta",
+    "Ember",
+    "Flint",
+    "Garnet",
+    "Heron",
+    "Indigo",
+    "Juniper",
+    "Kestrel",
+    "Larch",
+]
+_THINGS = [
+    "pump",
+    "valve",
+    "boiler",
+    "conveyor",
+    "sensor",
+    "crane",
+    "filter",
+    "generator",
+    "mixer",
+    "oven",
+    "press",
+    "fan",
+]
 _EVENTS = [
     "was inspected and showed no fault",
     "ran hot, so its load was lowered",

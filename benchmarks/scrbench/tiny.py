@@ -13,7 +13,7 @@ from transformers import (
     AutoTokenizer,
 )
 
-from scr.cli import DEFAULT_MODEL
+from scr.config import DEFAULT_MODEL
 
 _COMMON = {
     "hidden_size": 64,

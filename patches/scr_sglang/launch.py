@@ -8,8 +8,8 @@ from pathlib import Path
 
 import yaml
 
-from scr.cli import DEFAULT_MODEL, serve_parser
-from scr.config import InvalidInputError, Settings, env_name
+from scr.cli import serve_parser
+from scr.config import DEFAULT_MODEL, InvalidInputError, Settings, env_name
 from scr_sglang.cpu import mode as cpu_mode
 from scr_sglang.plugin import BACKEND
 

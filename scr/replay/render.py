@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 import numpy as np
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError
+from huggingface_hub.utils.tqdm import disable_progress_bars
 from jinja2 import Template, TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers import Tokenizer
@@ -35,6 +36,10 @@ class Renderer:
         except ValueError as error:
             raise InvalidInputError(f"--model: a config of {model} is not JSON: {error}") from None
         self.config: dict[str, Any] = config.get("text_config") or config
+        if missing := {"hidden_size", "num_hidden_layers", "num_attention_heads"} - set(
+            self.config
+        ):
+            raise InvalidInputError(f"--model: the config of {model} has no {min(missing)}")
         self.tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
         self.tokenizer.no_truncation()
         self.tokenizer.no_padding()
@@ -84,6 +89,7 @@ class Renderer:
 def _folder(model: str) -> Path:
     if Path(model).is_dir():
         return Path(model)
+    disable_progress_bars()
     try:
         return Path(snapshot_download(model, allow_patterns=_FILES))
     except (OSError, HfHubHTTPError, HFValidationError) as error:

@@ -7,7 +7,7 @@ from unittest import mock
 
 import pytest
 
-from scr.cli import DEFAULT_MODEL
+from scr.config import DEFAULT_MODEL
 from scr_sglang.launch import prepare
 
 

@@ -1,0 +1,19 @@
+"""An agent that edits its own context, for any OpenAI-compatible endpoint."""
+
+from scr.agent.endpoint import Endpoint
+from scr.agent.loop import Agent, AgentError, Step
+from scr.agent.policies import POLICIES, Policy, Room
+from scr.agent.run import Run
+from scr.agent.sandbox import Sandbox
+
+__all__ = [
+    "POLICIES",
+    "Agent",
+    "AgentError",
+    "Endpoint",
+    "Policy",
+    "Room",
+    "Run",
+    "Sandbox",
+    "Step",
+]

@@ -1,0 +1,28 @@
+"""An OpenAI-compatible endpoint."""
+
+import os
+from typing import Any
+
+import openai
+
+
+class Endpoint:
+    """Turns a request body into a response. The agent takes any callable that does."""
+
+    def __init__(self, url: str, model: str | None = None, api_key: str | None = None) -> None:
+        key = api_key or os.environ.get("OPENAI_API_KEY") or "none"
+        self._client = openai.OpenAI(base_url=url, api_key=key, max_retries=4)
+        self._model = model
+
+    def __call__(self, body: dict[str, Any]) -> dict[str, Any]:
+        self._model = self._model or self._client.models.list().data[0].id
+        fields = dict(body)
+        # In a header, since other endpoints refuse a body with a field that they do not know.
+        headers = {"X-Session-Id": session} if (session := fields.pop("session_id", None)) else {}
+        response = self._client.chat.completions.with_raw_response.create(
+            model=self._model,
+            messages=fields.pop("messages"),
+            extra_headers=headers,
+            extra_body=fields,
+        )
+        return dict(response.http_response.json())

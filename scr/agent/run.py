@@ -1,0 +1,142 @@
+"""A run's folder. Every file is replaced whole, so a run can be killed at any moment.
+
+run.json        the task and the settings, with the format's version
+versions/N      the context after each change; the last is the live one
+archive/ID      every input and tool result, and all that a policy removed
+pending.json    a reply whose commands were started
+log.jsonl       requests and responses, for `scr replay`
+desk/           all that commands may write here: the context's mirror, subagents' tasks
+subagents/NAME  runs of their own
+"""
+
+import fcntl
+import json
+import os
+import shutil
+import stat
+import uuid
+from pathlib import Path
+from typing import Any
+
+from scr.agent.context import MalformedError, Message, dump, parse
+from scr.config import InvalidInputError
+from scr.replay.log import LOG_VERSION
+
+RUN_VERSION = 1
+MAX_DESK_BYTES = 1 << 26
+
+
+class Run:
+    def __init__(self, folder: Path) -> None:
+        """Open an existing run. Only one process at a time can."""
+        self.folder = folder = Path(folder).resolve()
+        self.desk, self.mirror = folder / "desk", folder / "desk" / "context.jsonl"
+        try:
+            self._lock = (folder / "run.json").open("rb")
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            settings = json.load(self._lock)
+            if settings["version"] != RUN_VERSION:
+                raise ValueError("a newer release of scr wrote it")
+            self.task: str = settings["task"]
+            self.session_id: str = settings["session_id"]
+            self.settings: dict[str, Any] = settings["settings"]
+            self.version = max(int(path.name) for path in (folder / "versions").iterdir())
+            self.history = self.load(self.version)
+            self._archived = len(os.listdir(folder / "archive"))
+        except BlockingIOError:
+            raise InvalidInputError(f"the run in {folder} is open in another process") from None
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise InvalidInputError(f"cannot open the run in {folder}: {error}") from None
+
+    @classmethod
+    def create(cls, folder: Path, task: str, **settings: Any) -> "Run":
+        """`settings` are kept for whoever resumes the run."""
+        folder = Path(folder)
+        if folder.exists() and any(folder.iterdir()):
+            raise InvalidInputError(f"{folder} is not empty: resume it, or choose another folder")
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        for name in ("versions", "archive", "desk"):
+            (folder / name).mkdir()
+        (folder / "versions" / "0").touch()
+        own = {"version": RUN_VERSION, "task": task, "session_id": uuid.uuid4().hex}
+        _write(folder, folder / "run.json", json.dumps({**own, "settings": settings}, indent=1))
+        return cls(folder)
+
+    def close(self) -> None:
+        self._lock.close()
+
+    def load(self, version: int) -> list[Message]:
+        if not 0 <= version <= self.version:
+            raise InvalidInputError(f"no version {version}: the last is {self.version}")
+        return parse((self.folder / "versions" / str(version)).read_text("utf-8"))
+
+    def save(self, history: list[Message]) -> None:
+        """Make `history` the live context, as a new version."""
+        if history != self.history:
+            _write(self.folder, self.folder / "versions" / str(self.version + 1), dump(history))
+            self.version, self.history = self.version + 1, history
+
+    def archive(self, kind: str, text: str) -> str:
+        self._archived += 1
+        name = f"{kind}-{self._archived:05}"
+        _write(self.folder, self.folder / "archive" / name, text)
+        return name
+
+    def begin(self, reply: Message) -> None:
+        pending = {"after": self.version, "reply": reply}
+        _write(self.folder, self.folder / "pending.json", json.dumps(pending))
+
+    def interrupted(self) -> Message | None:
+        """The reply whose commands were running when the run was killed."""
+        file = self.folder / "pending.json"
+        pending = json.loads(file.read_bytes()) if file.exists() else {}
+        return pending["reply"] if pending.get("after") == self.version else None
+
+    def log(self, body: dict[str, Any], response: dict[str, Any]) -> None:
+        line = json.dumps({"scr_log": LOG_VERSION, "body": body, "response": response}) + "\n"
+        with (self.folder / "log.jsonl").open("a") as file:
+            file.write(line)
+
+    def mend_log(self) -> None:
+        """Drop a last line that a kill cut off, so that the next one does not join it."""
+        file = self.folder / "log.jsonl"
+        if file.exists():
+            with file.open("rb") as lines:
+                whole = sum(len(line) for line in lines if line.endswith(b"\n"))
+            os.truncate(file, whole)
+
+    def show(self, history: list[Message]) -> None:
+        _remove(self.mirror)
+        _write(self.folder, self.mirror, dump(history))
+
+    def take(self, path: Path) -> str:
+        """Read and remove a file on the desk. A command may have left a link or a pipe there."""
+        try:
+            with open(path, "rb", opener=_open_in_place) as file:
+                if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+                    raise MalformedError(f"{path.name} is not a plain file")
+                if len(content := file.read(MAX_DESK_BYTES + 1)) > MAX_DESK_BYTES:
+                    raise MalformedError(f"{path.name} is over {MAX_DESK_BYTES:,} bytes")
+            return content.decode("utf-8-sig")
+        except (OSError, UnicodeError) as error:
+            raise MalformedError(f"cannot read {path.name} as a plain file: {error}") from None
+        finally:
+            _remove(path)
+
+
+def _open_in_place(path: str, flags: int) -> int:
+    return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    path.unlink(missing_ok=True)
+
+
+def _write(folder: Path, path: Path, text: str) -> None:
+    with (folder / "partial").open("w", encoding="utf-8", errors="replace", newline="") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+    (folder / "partial").replace(path)

@@ -1,0 +1,130 @@
+"""Serve a log on paper, once for each way of caching."""
+
+import heapq
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from scr.config import PAPER, InvalidInputError, Options, Settings
+from scr.flops import FlopModel, linear_layers
+from scr.records import Match
+from scr.replay.conversations import Conversations
+from scr.replay.log import Entry, LogError
+from scr.replay.prefixes import Prefixes
+from scr.replay.render import Renderer
+from scr.report import Reason, Report
+from scr.sessions import SessionKey
+from scr.simulation import Simulation
+from scr.spans import Tokens
+
+ARMS = {"none": "no cache", "prefix": "prefix cache", "paper": "paper's rule", "scr": "SCR"}
+LIVE = {"live": "live server"}
+_EXCERPT_TOKENS, _MAX_EDITS, _COSTLIEST = 16, 16, 5
+
+
+@dataclass(slots=True)
+class Turn:
+    entry: Entry
+    session: str
+    generated: int
+    reports: dict[str, Report]  # By arm.
+    edits: dict[int, str]  # Where the prompt departs from the last one, and how it goes on.
+
+
+@dataclass(slots=True)
+class Totals:
+    model: FlopModel
+    requests: int = 0
+    tokens: dict[str, int] = field(default_factory=dict)  # Prompt tokens computed, by arm.
+    flops: dict[str, float] = field(default_factory=dict)
+    longest: int = 0
+    _costliest: list[tuple[float, int, dict[str, Any]]] = field(default_factory=list)
+
+    def add(self, turn: Turn) -> dict[str, Any]:
+        """Count the turn, and return it as JSON."""
+        self.requests += 1
+        prompt_tokens = turn.reports["scr"].prompt_tokens
+        self.longest = max(self.longest, prompt_tokens)
+        arms = {}
+        for arm, report in turn.reports.items():
+            flops = self.model.of_turn(report, turn.generated)
+            self.tokens[arm] = self.tokens.get(arm, 0) + report.computed_tokens
+            self.flops[arm] = self.flops.get(arm, 0) + flops
+            arms[arm] = {**report.to_json(), "modelled_flops": flops}
+        row = {
+            "request": self.requests,
+            "line": turn.entry.line,
+            "session": turn.session,
+            "prompt_tokens": prompt_tokens,
+            "generated_tokens": turn.generated,
+            "edits": list(turn.edits),
+            **arms,
+        }
+        heapq.heappush(self._costliest, (arms["scr"]["modelled_flops"], -self.requests, row))
+        if len(self._costliest) > _COSTLIEST:
+            heapq.heappop(self._costliest)
+        return row
+
+    def costliest(self) -> list[dict[str, Any]]:
+        return [row for *_, row in sorted(self._costliest, reverse=True)]
+
+    def table(self) -> list[list[str]]:
+        rows = [
+            ["", "prompt tokens computed", "of prefix cache", "FLOPs (modelled)", "of prefix cache"]
+        ]
+        for arm, tokens in self.tokens.items():
+            flops, name = self.flops[arm], (ARMS | LIVE)[arm]
+            shares = f"{tokens / self.tokens['prefix']:.1%}", f"{flops / self.flops['prefix']:.1%}"
+            rows.append([name, f"{tokens:,}", shares[0], f"{flops:.3e}", shares[1]])
+        return rows
+
+
+def analyse(
+    entries: Iterable[Entry], renderer: Renderer, settings: Settings, max_moves: int
+) -> Iterator[Turn]:
+    hybrid = linear_layers(renderer.config) > 0
+    trees = {arm: Prefixes(settings.max_sessions, hybrid) for arm in ("prefix", "paper", "scr")}
+    servers = {arm: Simulation(settings, max_moves, hybrid) for arm in ("paper", "scr")}
+    paper = settings.model_copy(update={**PAPER, "hybrid_prefix": "recompute"})
+    conversations = Conversations(settings.max_sessions)
+    for entry in entries:
+        try:
+            options = Options.parse(entry.body.get("scr"))
+        except InvalidInputError as error:
+            raise LogError(entry.line, str(error)) from None
+        prompt = renderer.prompt(entry)
+        if not len(prompt):
+            raise LogError(entry.line, "the chat template renders this as nothing")
+        reply = renderer.reply(entry, prompt)
+        tokens = np.concatenate([prompt, reply[:-1]])  # The last is never fed to the model.
+        name = entry.session_id or conversations.assign(entry.body["messages"], entry.reply)
+        key = SessionKey(name, *(ascii(entry.body.get(k)) for k in ("cache_salt", "extra_key")))
+
+        hit = trees["prefix"].match(key, prompt)
+        trees["prefix"].insert(key, tokens)
+        reports = {
+            arm: Report(len(prompt), length, (), Reason.NO_SESSION)
+            for arm, length in (("none", 0), ("prefix", hit))
+        }
+        for arm, own in (("paper", paper), ("scr", options.override(settings))):
+            session = servers[arm].store.join(key, 0, fresh=options.exact)
+            hit = trees[arm].match(key, prompt)
+            report, match = servers[arm].turn(session, tokens, len(prompt), hit, own, options.exact)
+            trees[arm].insert(key, tokens[: report.spans[0].target] if report.spans else tokens)
+            reports[arm] = report
+        edits = {
+            at: renderer.tokenizer.decode(prompt[at : at + _EXCERPT_TOKENS].tolist(), False)
+            for at in _edits(match, prompt)[:_MAX_EDITS]
+        }
+        label = name if isinstance(name, str) else f"conversation {name}"
+        yield Turn(entry, label, len(reply), reports, edits)
+
+
+def _edits(match: Match | None, prompt: Tokens) -> list[int]:
+    """Where a stretch of the old prompt stops short of its end."""
+    if match is None:
+        return []
+    ends = [(match.common, match.common), *((run.source_end, run.end) for run in match.runs)]
+    return [at for source, at in ends if source < match.record.prompt_len and at < len(prompt)]

@@ -1,0 +1,118 @@
+"""`scr replay`."""
+
+import argparse
+import json
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from scr.config import DEFAULT_MODEL, InvalidInputError, Settings, env_name, flag_name
+from scr.flops import FlopModel
+from scr.plan import MAX_MOVES
+from scr.replay.analysis import Totals, analyse
+from scr.replay.live import LiveServer
+from scr.replay.log import read_log
+from scr.replay.page import Page
+from scr.replay.render import Renderer
+from scr.text import printable
+
+JSON_VERSION = 1
+_SETTINGS = (
+    "max_spans",
+    "min_span_tokens",
+    "repair_tokens",
+    "tail_tokens",
+    "span_end_tokens",
+    "max_staleness",
+    "hybrid_prefix",
+    "max_sessions",
+)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="scr replay", description="What Suffix Cache Reuse would save on logged chat requests."
+    )
+    add = parser.add_argument
+    add("log", nargs="?", default="-", help="JSON Lines or a JSON array; default: standard input")
+    add("--model", help=f"a hub name or a folder; default: the server's, or {DEFAULT_MODEL}")
+    add("--json", action="store_true", help="print totals and every turn as JSON")
+    add("--html", type=Path, metavar="FILE", help="write a page; it quotes the text at each edit")
+    add("--url", help="also send the requests to this `scr serve`; its key is SGLANG_API_KEY")
+    add("--kv-cache-dtype", choices=MAX_MOVES, default="bfloat16", help="sets the move limit")
+    for name in _SETTINGS:
+        add(
+            flag_name(name),
+            dest=name,
+            metavar="VALUE",
+            help=Settings.model_fields[name].description,
+        )
+    return parser
+
+
+def main(argv: Sequence[str]) -> None:
+    parser = _parser()
+    args = parser.parse_args(argv)
+    if args.log == "-" and sys.stdin.isatty():
+        parser.error("name a log, or pipe one in")
+    if args.html and not args.html.parent.is_dir():
+        parser.error(f"--html: there is no folder {args.html.parent}")
+    if args.html and args.html.resolve() == Path(args.log).resolve():
+        parser.error("--html would overwrite the log")
+    live = LiveServer(args.url) if args.url else None
+    given = {name: live.info["scr"][name] for name in _SETTINGS} if live else {}
+    given |= {name: value for name in _SETTINGS if (value := getattr(args, name)) is not None}
+    settings = Settings.from_env({**os.environ, **{env_name(k): str(v) for k, v in given.items()}})
+    max_moves = live.info["scr"]["max_moves"] if live else MAX_MOVES[args.kv_cache_dtype]
+    model = args.model or (live.info["model_path"] if live else DEFAULT_MODEL)
+    renderer = Renderer(model)
+    totals, page = Totals(FlopModel.from_config(renderer.config)), Page()
+
+    entries = read_log(args.log, lambda warning: print(f"scr: {warning}", file=sys.stderr))
+    with tempfile.TemporaryFile("w+") as rows:  # So that an error leaves no half of a document.
+        for turn in analyse(entries, renderer, settings, max_moves):
+            if live:
+                turn.reports["live"] = live.report(turn)
+            row = totals.add(turn)
+            if args.json:
+                rows.write(("\n" if totals.requests == 1 else ",\n") + json.dumps(row))
+            if args.html:
+                page.add(turn)
+        if not totals.requests:
+            raise InvalidInputError("the log holds no requests")
+        if args.html:
+            page.write(args.html, f"{Path(args.log).name} on {model}", totals)
+        if not args.json:
+            return _print(model, totals)
+        head = {"version": JSON_VERSION, "model": model, "requests": totals.requests}
+        head |= {"computed_tokens": totals.tokens, "modelled_flops": totals.flops}
+        sys.stdout.write(json.dumps(head).removesuffix("}") + ', "turns": [')
+        rows.seek(0)
+        shutil.copyfileobj(rows, sys.stdout)
+        print("\n]}")
+
+
+def _print(model: str, totals: Totals) -> None:
+    turns = [["request", "session", "prompt", "prefix cache", "SCR", "reason"]]
+    for row in totals.costliest():
+        counts = [row["prompt_tokens"], *(row[arm]["computed_tokens"] for arm in ("prefix", "scr"))]
+        names = str(row["request"]), printable(row["session"])[:32]
+        turns.append([*names, *(f"{count:,}" for count in counts), row["scr"]["reason"] or ""])
+    console = Console(markup=False, highlight=False, emoji=False)
+    for title, (header, *body) in (
+        (f"{totals.requests:,} requests on {printable(model)}", totals.table()),
+        ("The turns that cost SCR most, with the tokens computed", turns),
+    ):
+        table = Table(*header, box=box.SIMPLE_HEAD)
+        for column in table.columns[1:]:
+            column.justify = "right"
+        for cells in body:
+            table.add_row(*cells)
+        console.print(title, table)

@@ -1,0 +1,49 @@
+"""Send a log's requests to a running server, for its own reports."""
+
+import os
+import uuid
+
+import httpx
+
+from scr.config import InvalidInputError
+from scr.replay.analysis import Turn
+from scr.replay.log import LogError
+from scr.report import Report
+
+# The rest of a request does not change its prompt.
+_FIELDS = ("messages", "tools", "tool_choice", "chat_template_kwargs", "extra_key", "scr")
+
+
+class LiveServer:
+    """Requests get a salt and session ids of their own, so they start cold and touch nobody."""
+
+    def __init__(self, url: str) -> None:
+        key, self._run = os.environ.get("SGLANG_API_KEY"), uuid.uuid4()
+        try:
+            self._http = httpx.Client(
+                base_url=url.rstrip("/").removesuffix("/v1"),
+                headers={"Authorization": f"Bearer {key}"} if key else {},
+                timeout=httpx.Timeout(3600, connect=10),
+                limits=httpx.Limits(keepalive_expiry=2),  # SGLang closes idle connections.
+            )
+            self.info = self._http.get("/server_info").raise_for_status().json()
+        except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
+            raise InvalidInputError(f"--url: {str(error).splitlines()[0]}") from None
+        if "scr" not in self.info:
+            raise InvalidInputError("--url: that server does not use Suffix Cache Reuse")
+
+    def report(self, turn: Turn) -> Report:
+        logged = turn.entry.body
+        body = {name: logged[name] for name in _FIELDS if name in logged} | {
+            "model": self.info["served_model_name"],
+            "max_tokens": 1,
+            "session_id": uuid.uuid5(self._run, ascii(turn.session)).hex,
+            "cache_salt": uuid.uuid5(self._run, ascii(logged.get("cache_salt"))).hex,
+        }
+        try:
+            response = self._http.post("/v1/chat/completions", json=body)
+        except httpx.HTTPError as error:
+            raise LogError(turn.entry.line, f"the server did not answer: {error}") from None
+        if not response.is_success:
+            raise LogError(turn.entry.line, f"the server refused it: {response.text[:300]}")
+        return Report.from_json(response.json()["sglext"]["scr"])

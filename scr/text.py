@@ -1,0 +1,6 @@
+"""Show text that came from a user or a model."""
+
+
+def printable(text: str, keep: str = "") -> str:
+    """`text` with all that could steer a terminal escaped, but for the characters in `keep`."""
+    return "".join(c if c.isprintable() or c in keep else ascii(c)[1:-1] for c in text)
