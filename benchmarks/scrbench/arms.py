@@ -1,6 +1,5 @@
 """The ways to serve a script. Each has its own `cache_salt`, so none can warm another's cache."""
 
-import os.path
 import time
 import uuid
 from collections.abc import Callable
@@ -8,6 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Protocol
 
+import numpy as np
+
+from scr.diff import common_prefix
 from scrbench.client import Client, Reply
 from scrbench.edits import Editor
 from scrbench.workloads import Script
@@ -46,7 +48,8 @@ class PrefixCache:
         salt = uuid.uuid4().hex
         for script in scripts:
             # Of the earlier prompt, this is all that a prefix cache can use.
-            if usable := os.path.commonprefix([script.before, script.turns[0]]):
+            old, new = (np.array(p, dtype=np.int32) for p in (script.before, script.turns[0]))
+            if usable := script.before[: common_prefix(old, new)]:
                 self._client.timed(usable, 1, cache_salt=salt)
 
         def play(index: int) -> list[Reply]:

@@ -32,6 +32,8 @@ def plan_and_hold(cache: ScrCache, req: Any, turn: Turn) -> None:
     if any(span.source < turn.match.record.base for span in plan.spans):
         cache.lock_sources(turn, node)
     req.prefix_len = req.kv.cache_protected_len = turn.lease.borrowed_end
+    if (req.mamba_branching_seqlen or 0) > plan.start:
+        req.mamba_branching_seqlen = None  # SGLang might end a chunk there, for a checkpoint.
 
 
 def let_go(cache: ScrCache, req: Any, turn: Turn) -> None:

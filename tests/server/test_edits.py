@@ -6,8 +6,6 @@ from scr.config import Settings
 from scr.spans import Span
 from scrbench.client import request_body
 
-pytestmark = pytest.mark.release
-
 REPAIR, TAIL = Settings().repair_tokens, Settings().tail_tokens
 
 

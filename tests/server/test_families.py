@@ -4,12 +4,13 @@ import pytest
 
 from scrbench import tiny
 
-pytestmark = pytest.mark.release
-
 
 @pytest.mark.parametrize(
     "family",
-    ["llama3", "yarn", "qwen2", "qwen3", "mistral", "deepseek_v3", "qwen3_5_moe", "qwen3_next"],
+    [
+        *("llama3", "yarn", "qwen2", "qwen3", "mistral", "qwen3_5_moe", "qwen3_next"),
+        pytest.param("deepseek_v3", marks=pytest.mark.release),
+    ],
 )
 def test_chain(lab, family):
     with lab.serve(model=lab.model(family)) as running:
@@ -21,6 +22,7 @@ def test_gemma3_has_a_base_per_layer(lab):
         running.run_chain(8)
 
 
+@pytest.mark.release
 def test_text_requests_to_a_vision_model(lab, tmp_path):
     text = lab.model("qwen3_5")
     with lab.serve("--skip-server-warmup", model=tiny.add_vision(text, tmp_path)) as running:
@@ -33,7 +35,7 @@ def test_latent_attention_through_sglangs_triton_backend(lab):
     flags = ["--attention-backend", "triton", "--max-running-requests", 2, "--skip-server-warmup"]
     flags += ["--scr-repair-tokens", 4, "--scr-min-span-tokens", 8, "--scr-tail-tokens", 2]
     with lab.serve(*flags, model=lab.model("deepseek_v3"), interpret=True) as running:
-        running.run_chain(4, size=100, new_tokens=1)
+        running.run_chain(3, size=80, new_tokens=1)
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from scrbench import tiny as checkpoints
-from scrbench.client import request_body
+from scrbench.client import Client, request_body
 from scrbench.edits import Editor
 
 pytestmark = pytest.mark.release
@@ -165,10 +165,10 @@ def test_bounds_on_sessions(lab, editor):
 
 
 def test_a_weight_update_ends_sessions_even_without_a_flush(lab, editor):
-    with lab.serve() as running:
+    with lab.serve("--admin-api-key", "sesame") as running:
         session = edited_session(running, editor)
         running.model = lab.model(seed=1)
-        running.client.post(
+        Client(running.server.url, "sesame").post(
             "/update_weights_from_disk", model_path=str(running.model), flush_cache=False
         )
         # No common prefix: without a flush, SGLang's own tree still has the old entries.

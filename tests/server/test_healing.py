@@ -5,13 +5,15 @@ import time
 import pytest
 from support.servers import metrics
 
-pytestmark = pytest.mark.release
-
 CHUNK = 64
 
 
 @pytest.fixture(
-    scope="module", params=["--page-size 16", pytest.param("--tp-size 2", marks=pytest.mark.ranks)]
+    scope="module",
+    params=[
+        pytest.param("--page-size 16", marks=pytest.mark.release),
+        pytest.param("--tp-size 2", marks=pytest.mark.ranks),
+    ],
 )
 def refreshing(request, lab):
     flags = ["--scr-refresh", "idle", "--scr-refresh-chunk-tokens", CHUNK, "--enable-metrics"]

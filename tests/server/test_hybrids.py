@@ -1,14 +1,13 @@
 """Qwen3.5: most layers keep one recurrent state, which sessions snapshot."""
 
-import os.path
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
+from scr.diff import common_prefix
 from scrbench.server import StartError
 from scrbench.workloads import from_trace
-
-pytestmark = pytest.mark.release
 
 SETUPS = {
     "recompute extra_buffer": "--page-size 16 --chunked-prefill-size 256",
@@ -18,7 +17,9 @@ SETUPS = {
 }
 
 
-@pytest.fixture(scope="module", params=SETUPS)
+@pytest.fixture(
+    scope="module", params=[pytest.param(name, marks=pytest.mark.release) for name in SETUPS]
+)
 def hybrid(request, lab):
     policy, strategy = request.param.split()
     flags = ["--scr-hybrid-prefix", policy, "--mamba-radix-cache-strategy", strategy]
@@ -90,7 +91,7 @@ def test_a_real_trace(hybrid, traces):
         for old, new, report in zip(script.turns, script.turns[1:], ours[1:], strict=False):
             first = report.spans[0] if report.spans else None
             known = first.end if first and first.target == report.prefix_tokens else 0
-            assert max(known, report.prefix_tokens) >= len(os.path.commonprefix([old, new]))
+            assert max(known, report.prefix_tokens) >= common_prefix(np.int32(old), np.int32(new))
 
 
 @pytest.mark.cpu_only
@@ -110,6 +111,7 @@ def test_the_self_check_covers_the_state(lab):
         pass
 
 
+@pytest.mark.release
 def test_an_exhausted_state_pool(lab):
     env = {"SGLANG_TEST_RETRACT": "1", "TEST_PATCH": "support.faults:retract_often"}
     flags = ["--max-mamba-cache-size", 15, "--scr-pool-fraction", 1]

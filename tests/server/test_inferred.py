@@ -5,8 +5,6 @@ from support.servers import Conversation
 
 from scrbench.edits import Editor
 
-pytestmark = pytest.mark.release
-
 SAMPLED = {"sampling_params": {"temperature": 1.0}}  # A random model's greedy text is a loop.
 
 

@@ -6,14 +6,13 @@ from scr_sglang.support import UnsupportedError, _check_hybrid, check_flags
 from scrbench import tiny
 from scrbench.server import StartError
 
-pytestmark = pytest.mark.release
-
 
 def assert_refused(lab, message, *flags, **arguments):
     with pytest.raises(StartError, match=message), lab.serve(*flags, **arguments):
         pass
 
 
+@pytest.mark.release
 def test_a_flag(lab):
     assert_refused(lab, "does not support --strip-thinking-cache: drop", "--strip-thinking-cache")
 
@@ -67,6 +66,7 @@ def test_a_broken_installation(lab, fault, message):
     assert_refused(lab, message, env={"TEST_PATCH": f"support.faults:{fault}"})
 
 
+@pytest.mark.release
 def test_installed_but_not_selected_it_changes_nothing(lab, editor):
     with lab.serve("--scr-disable") as running:
         reply = running.assert_exact(editor.text(99), session_id="a")

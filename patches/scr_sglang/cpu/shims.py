@@ -23,12 +23,16 @@ def install() -> None:
 
 def prepare_scheduler() -> None:
     """Before the model loads. These modules are too heavy to import in every process."""
-    from sglang.kernels.ops.attention.fla import layernorm_gated
+    from sglang.kernels.ops.attention.fla import fused_norm_gate, layernorm_gated
     from sglang.srt.layers.attention import hybrid_linear_attn_backend as hybrid
     from sglang.srt.mem_cache import kv_cache_configurator as pools
+    from sglang.srt.models import qwen2_moe
     from sglang.srt.models.deepseek_common import attention_backend_handler as mla
 
-    layernorm_gated._use_cpu = True
+    layernorm_gated._use_cpu = fused_norm_gate._use_cpu = True
+    qwen2_moe.fused_gate_sigmoid_mul_add = _add_shared_expert
+    # A CUDA build of PyTorch would answer with CUDA, though there is no device.
+    torch.get_device_module = lambda device=None: torch.cpu  # type: ignore[assignment]
     hybrid.track_mamba_states_all_layers = linear_attention.track_mamba_states_all_layers
     mla.AttentionBackendRegistry.register(ATTENTION_BACKEND, lambda *_: mla.AttnForwardMethod.MLA)
     pools.current_platform = _WithOrdinaryFp8(pools.current_platform)
@@ -44,6 +48,12 @@ class _WithOrdinaryFp8:
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         return (lambda: False) if name == "is_cpu" else getattr(self._platform, name)
+
+
+def _add_shared_expert(
+    hidden: torch.Tensor, gate: torch.Tensor, shared: torch.Tensor, routed: torch.Tensor
+) -> None:
+    routed.addcmul_((hidden @ gate.view(-1, 1)).sigmoid(), shared)
 
 
 def _create_attention(model_runner: Any) -> Any:

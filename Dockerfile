@@ -1,0 +1,13 @@
+# Never built: the project has had no Docker engine and no GPU to try it on.
+#   docker build -t sglang-scr .
+#   docker run --gpus all --ipc host -p 127.0.0.1:30000:30000 sglang-scr Qwen/Qwen3-4B-Instruct-2507
+ARG SGLANG_TAG=v1.0.1
+FROM lmsysorg/sglang:${SGLANG_TAG}
+
+COPY . /opt/sglang-scr
+WORKDIR /opt/sglang-scr
+RUN python3 -m pip install --no-cache-dir ".[bench]"
+
+EXPOSE 30000
+# SGLang's flags may follow; the first word may be the model.
+ENTRYPOINT ["sh", "-c", "exec scr serve \"$@\" --host 0.0.0.0", "scr"]

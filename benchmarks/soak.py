@@ -1,0 +1,180 @@
+"""A seeded storm of edits and faults against the real server, with strict memory checks on.
+
+Every conversation shares a system prompt and a document with all others, and every answer is
+held against a Transformers oracle that knows only its own conversation. So an entry from
+another session, or a slot with the wrong token, shows as a wrong answer.
+Flags after `--` go to the server.
+"""
+
+import argparse
+import itertools
+import sys
+import tempfile
+import threading
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from scrbench import server, tiny
+from scrbench.client import Client, Reply, request_body
+from scrbench.edits import Editor
+from scrbench.oracle import Oracle, SessionOracle
+
+POOL, SIZE, TOLERANCE = 3072, 320, 1e-3
+FLAGS = [
+    *("--device", "cpu", "--max-total-tokens", POOL, "--page-size", 4),
+    *("--chunked-prefill-size", 256, "--enable-mixed-chunk", "--max-running-requests", 8),
+    *("--scr-max-sessions", 14, "--scr-session-ttl", 20, "--admin-api-key", "soak"),
+]
+EVENTS = {"edit": 70, "retry": 4, "samples": 4, "parallel": 4, "side": 4, "exact": 2}
+EVENTS |= {"anonymous": 3, "salted": 2, "abort": 3, "disconnect": 2, "close": 2}
+
+
+class Storm:
+    def __init__(self, client: Client, oracle: Oracle) -> None:
+        self.client, self.oracle = client, oracle
+        self.counts: Counter[str] = Counter()
+        self.worst = 0.0
+        self.lock = threading.Lock()
+
+    def count(self, *names: str) -> None:
+        with self.lock:
+            self.counts.update(names)
+
+
+class Conversation:
+    def __init__(self, storm: Storm, name: str) -> None:
+        self._storm, self._name, self._editor = storm, name, Editor(name)
+        shared = Editor("shared").text(200)
+        self._prompt = self._tokens = shared[:60] + self._editor.text(40) + shared[60:]
+        self._oracle = SessionOracle(storm.oracle, TOLERANCE, memory=40)
+
+    def step(self) -> None:
+        editor, client, name = self._editor, self._storm.client, self._name
+        (event,) = editor.random.choices(list(EVENTS), list(EVENTS.values()))
+        self._storm.count(event)
+        prompt = self._prompt if event == "retry" else editor.edit(self._tokens, SIZE)
+        count = editor.random.choice([1, 2, 3, 8])
+        if event in ("anonymous", "salted"):
+            fields = {"session_id": name, "cache_salt": str(prompt)} if event == "salted" else {}
+            stranger = SessionOracle(self._storm.oracle, TOLERANCE)
+            self._check(prompt, client.generate(prompt, count, **fields), stranger)
+        elif event == "side":
+            self._send(prompt[:30] + editor.text(30), count)
+        elif event == "samples":
+            sampled = {"session_id": name, "sampling_params": {"temperature": 1.0}}
+            for reply in client.samples(prompt, count, 3, **sampled):
+                self._check(prompt, reply, self._oracle)
+        elif event == "parallel":
+            self._together([prompt, editor.edit(self._tokens, SIZE)], count)
+        elif event in ("abort", "disconnect"):
+            self._give_up(prompt, event)
+        elif event == "close":
+            self._close()
+        else:
+            reply = self._send(prompt, count, scr={"exact": event == "exact"})
+            self._prompt, self._tokens = prompt, prompt + reply.tokens
+
+    def _send(self, prompt: list[int], count: int, **fields: Any) -> Reply:
+        # SGLang mixes prefill with decode only where nobody asks for logprobs.
+        fields["return_logprob"] = self._editor.random.random() < 0.8
+        reply = self._storm.client.generate(prompt, count, session_id=self._name, **fields)
+        self._check(prompt, reply, self._oracle)
+        return reply
+
+    def _together(self, prompts: list[list[int]], count: int) -> None:
+        body = request_body([], count, session_id=self._name, return_logprob=True)
+        body |= {"input_ids": prompts, "top_logprobs_num": 5}
+        outputs = self._storm.client.post("/generate", **body).json()
+        for prompt, output in zip(prompts, outputs, strict=True):
+            self._check(prompt, Reply(output["output_ids"], output["meta_info"]), self._oracle)
+
+    def _give_up(self, prompt: list[int], how: str) -> None:
+        client, rid = self._storm.client, f"{self._name} {self._editor.text(2)}"
+        body = request_body(prompt, 300, session_id=self._name, stream=True, rid=rid)
+        with client.http.stream("POST", "/generate", json=body) as response:
+            if how == "abort":
+                time.sleep(self._editor.random.random() / 10)
+                client.post("/abort_request", rid=rid)
+                response.read()
+            else:
+                next(response.iter_lines())
+        self._storm.count("requests")
+        # The oracle has not seen what that request left, so the session starts afresh.
+        self._send(prompt, 1, scr={"exact": True})
+
+    def _close(self) -> None:
+        self._storm.client.post("/close_session", session_id=self._name)
+
+    def _check(self, prompt: list[int], reply: Reply, oracle: SessionOracle) -> None:
+        storm, error = self._storm, oracle.error(prompt, reply)
+        if error > TOLERANCE:
+            raise AssertionError(f"{self._name}: off by {error:.3g}, with {reply.meta['scr']}")
+        storm.worst = max(storm.worst, error)
+        retracted = ["retracted"] if reply.meta["num_retractions"] else []
+        storm.count("requests", f"reason {reply.report.reason}", *retracted)
+
+
+def soak(args: argparse.Namespace, model: Path, started: server.Server) -> None:
+    client = Client(started.url, "soak")
+    storm, memory = Storm(client, Oracle(model)), []
+    conversations = [Conversation(storm, f"{args.seed} {number}") for number in range(16)]
+
+    def talk(own: list[Conversation], until: int) -> None:
+        while storm.counts["requests"] < until and not failed.is_set():
+            for conversation in own:
+                try:
+                    conversation.step()
+                except BaseException:
+                    failed.set()
+                    raise
+
+    failed = threading.Event()
+    with ThreadPoolExecutor(8) as pool:
+        for tenth in range(1, 11):
+            pairs = [conversations[index::8] for index in range(8)]
+            list(pool.map(talk, pairs, itertools.repeat(args.requests * tenth // 10)))
+            memory.append(started.memory() / 2**20)
+            print(f"{storm.counts['requests']} requests, {memory[-1]:.0f} MiB", flush=True)
+            if tenth in (2, 7):
+                client.flush()
+            if tenth == 3:
+                client.post("/update_weights_from_disk", model_path=str(model), flush_cache=False)
+
+    client.generate(Editor("last").text(POOL - 16), 1)  # It fits only if nothing has leaked.
+    client.flush()  # Once idle, SGLang checks every slot, and stops if one is missing.
+    if any(client.usage().values()):
+        raise AssertionError(f"sessions still hold {client.usage()}")
+    growth = memory[-1] / memory[4] - 1
+    print(", ".join(f"{name}: {count}" for name, count in sorted(storm.counts.items())))
+    print(f"Largest logprob error {storm.worst:.1e}; memory {growth:+.1%} over the second half.")
+    if growth > 0.03:
+        raise AssertionError("the server's memory keeps growing")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--requests", type=int, default=5000)
+    parser.add_argument("--family", choices=tiny.FAMILIES, default="llama", help="of the model")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("server_flags", nargs="*", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    torch.set_num_threads(1)
+    env = {**server.STRICT_MEMORY_CHECKS, "OMP_NUM_THREADS": "1"}
+    env |= {"SGLANG_TEST_RETRACT": "1", "SGLANG_TEST_RETRACT_INTERVAL": "25"}
+    with tempfile.TemporaryDirectory() as folder:
+        model = tiny.build(args.family, Path(folder), args.seed)
+        with server.running(["--model-path", model, *FLAGS, *args.server_flags], env) as started:
+            try:
+                soak(args, model, started)
+            except BaseException:
+                print(started.output()[-4000:], file=sys.stderr)
+                raise
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,42 @@
+"""The built wheel, away from the checkout, under SGLang's own command."""
+
+import os
+import subprocess
+import sys
+from unittest import mock
+
+import pytest
+from support.servers import ROOT, Running
+from uv import find_uv_bin
+
+from scr_sglang.cpu import mode
+from scrbench import server as servers
+from scrbench.client import Client
+
+
+@pytest.mark.cpu_only
+def test_sglang_serve_selects_the_installed_plugin(lab, editor, tmp_path, monkeypatch):
+    site = tmp_path / "site"
+    subprocess.check_call([find_uv_bin(), "build", "--wheel", "--out-dir", tmp_path, ROOT])
+    install = ["pip", "install", "--python", sys.executable, "--no-deps", "--target", site]
+    subprocess.check_call([find_uv_bin(), *install, *tmp_path.glob("*.whl")])
+    assert (site / "scr/replay/page.html").exists()
+    monkeypatch.chdir(tmp_path)
+
+    # What a GPU host would not need.
+    with mock.patch.dict(os.environ), mock.patch.object(sys, "path", list(sys.path)):
+        flags = [word for item in mode.enter(1).items() for word in item if word]
+        env = dict(os.environ, SCR_REPAIR_TOKENS="5")
+    env["PYTHONPATH"] = f"{site}:{site}/scr_sglang/cpu/standins"
+    where = [sys.executable, "-c", "import scr_sglang; print(scr_sglang.__file__)"]
+    assert subprocess.check_output(where, env=env, text=True).startswith(str(site))
+
+    sglang = servers.command(os.path.join(os.path.dirname(sys.executable), "sglang"), "serve")
+    flags += ["--model-path", lab.model(), "--radix-cache-backend", "scr"]
+    with servers.running(flags, env, sglang) as server:
+        session, old = (
+            Running(lab, lab.model(), server, Client(server.url)).session(),
+            editor.text(200),
+        )
+        session.send(old)
+        assert session.send(old[50:]).spans[0].target == 5
