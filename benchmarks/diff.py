@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from scr.config import DEFAULT_MODEL
 from scr.diff import find_runs
@@ -20,7 +21,7 @@ SMALL, LARGE = 128_000, 1_280_000
 
 
 def real_text(tokens: int) -> Tokens:
-    renderer, parts = Renderer(DEFAULT_MODEL), []  # type: ignore[var-annotated]
+    renderer, parts = Renderer(DEFAULT_MODEL), []
     for file in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")):
         parts.append(renderer.encode(file.read_text(errors="replace")))
         if sum(map(len, parts)) >= tokens:
@@ -59,7 +60,7 @@ def main() -> None:
         print(f"  difflib, autojunk={autojunk}: {taken:.2f} s ({taken / ours:,.0f}x), {found:.1%}")
 
     rows = random.integers(0, 40_000, (50, 40))
-    inputs = {
+    inputs: dict[str, NDArray[np.generic]] = {
         "real text": text,
         "one token": np.zeros(LARGE),
         "period 7": np.arange(LARGE) % 7,

@@ -12,7 +12,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections import Counter
+from collections import Counter, deque
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -24,7 +24,7 @@ from scrbench.client import Client, Reply, request_body
 from scrbench.edits import Editor
 from scrbench.oracle import Oracle, SessionOracle
 
-POOL, SIZE, TOLERANCE = 3072, 320, 1e-3
+POOL, SIZE, TOLERANCE = 4608, 320, 1e-3
 FLAGS = [
     *("--device", "cpu", "--max-total-tokens", POOL, "--page-size", 4),
     *("--chunked-prefill-size", 256, "--enable-mixed-chunk", "--max-running-requests", 8),
@@ -52,11 +52,13 @@ class Conversation:
         shared = Editor("shared").text(200)
         self._prompt = self._tokens = shared[:60] + self._editor.text(40) + shared[60:]
         self._oracle = SessionOracle(storm.oracle, TOLERANCE, memory=40)
+        self._trail: deque[str] = deque(maxlen=5)
 
     def step(self) -> None:
         editor, client, name = self._editor, self._storm.client, self._name
         (event,) = editor.random.choices(list(EVENTS), list(EVENTS.values()))
         self._storm.count(event)
+        self._event = event
         prompt = self._prompt if event == "retry" else editor.edit(self._tokens, SIZE)
         count = editor.random.choice([1, 2, 3, 8])
         if event in ("anonymous", "salted"):
@@ -112,11 +114,14 @@ class Conversation:
 
     def _check(self, prompt: list[int], reply: Reply, oracle: SessionOracle) -> None:
         storm, error = self._storm, oracle.error(prompt, reply)
+        told = {name: reply.meta[name] for name in ("completion_tokens", "num_retractions", "scr")}
+        self._trail.append(f"{self._event}, logprobs {'output_top_logprobs' in reply.meta}: {told}")
         if error > TOLERANCE:
-            raise AssertionError(f"{self._name}: off by {error:.3g}, with {reply.meta['scr']}")
+            trail = "\n".join(self._trail)
+            raise AssertionError(f"{self._name} is off by {error:.3g}. Its last replies:\n{trail}")
         storm.worst = max(storm.worst, error)
         retracted = ["retracted"] if reply.meta["num_retractions"] else []
-        storm.count("requests", f"reason {reply.report.reason}", *retracted)
+        storm.count("requests", f"ended {reply.report.reason or 'with spans'}", *retracted)
 
 
 def soak(args: argparse.Namespace, model: Path, started: server.Server) -> None:
@@ -126,7 +131,8 @@ def soak(args: argparse.Namespace, model: Path, started: server.Server) -> None:
 
     def talk(own: list[Conversation], until: int) -> None:
         while storm.counts["requests"] < until and not failed.is_set():
-            for conversation in own:
+            # In bursts, so that a session is sometimes at hand and sometimes evicted.
+            for conversation in [own[0]] * 8 + [own[1]] * 8:
                 try:
                     conversation.step()
                 except BaseException:
@@ -152,6 +158,8 @@ def soak(args: argparse.Namespace, model: Path, started: server.Server) -> None:
     growth = memory[-1] / memory[4] - 1
     print(", ".join(f"{name}: {count}" for name, count in sorted(storm.counts.items())))
     print(f"Largest logprob error {storm.worst:.1e}; memory {growth:+.1%} over the second half.")
+    if storm.counts["ended with spans"] < args.requests // 4:
+        raise AssertionError("too few requests reused a span for this to prove much")
     if growth > 0.03:
         raise AssertionError("the server's memory keeps growing")
 

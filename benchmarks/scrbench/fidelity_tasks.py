@@ -101,7 +101,7 @@ class Tasks:
         code = self._code()
         rest = [self._step(), self._step(f"The code of the store room is {code}."), self._step()]
         states = [[_exchange(f"Status: {self._sentence()}"), *rest] for _ in range(edits + 1)]
-        last = self._case(*states[-2:], code)
+        last = self._case(states[-2], states[-1], code)
         earlier = [_prompt(self._renderer, _flat(state)) for state in states[:-2]]
         return Case(earlier + last.turns, last.continuation, last.probe)
 

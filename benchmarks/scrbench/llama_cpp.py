@@ -27,7 +27,8 @@ class LlamaCpp:
 
     def run(self, scripts: list[Script], new_tokens: int, concurrency: int) -> Run:
         """It has one slot, so scripts run one after another."""
-        replies, seconds = [], 0.0
+        replies: list[list[Reply]] = []
+        seconds = 0.0
         for script in scripts:
             self._client.post(
                 "/completion", prompt=script.before or [1], n_predict=1, cache_prompt=False

@@ -156,9 +156,11 @@ class SessionOracle:
                 cuts = range(len(errors) + 1)
                 errors = [min(max(errors[:cut] + after[cut:]) for cut in cuts)]
             best = min(best, max(errors))
-            if best <= self.tolerance:
+            if max(errors) <= self.tolerance:
                 self.history = [*self.history[-self.memory :], *filter(None, [exact]), expected]
-                break
+                # Greedy tokens alone do not tell which of several sources it was.
+                if reply.meta.get("output_top_logprobs"):
+                    break
         return best
 
 

@@ -75,7 +75,7 @@ def table() -> list[Hook]:
          "refresh:instead_of_sleep", "refresh a chunk while there is nothing to do"),
     ]
     # fmt: on
-    return [Hook(role, f"sglang.srt.{target}", *rest) for role, target, *rest in rows]  # type: ignore[arg-type]
+    return [Hook(role, f"sglang.srt.{target}", *rest) for role, target, *rest in rows]
 
 
 def attention_table(backend: type) -> list[Hook]:

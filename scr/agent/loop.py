@@ -198,9 +198,8 @@ class Agent:
 
 def _sendable(given: Message) -> Message:
     """The reply as it came, but for empty fields and what an endpoint would not take back."""
-    reply = {"role": "assistant", "content": ""} | {
-        k: given[k] for k in _KEPT_FIELDS if given.get(k)
-    }
+    reply: Message = {"role": "assistant", "content": ""}
+    reply |= {name: given[name] for name in _KEPT_FIELDS if given.get(name)}
     for call in reply.get("tool_calls", []):
         try:
             parse(dump([{**reply, "tool_calls": [call]}, _result(call, "")]))

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from scr.agent.context import Message, dump, turn_starts
 from scr.agent.entropy import ProxyEntropy
@@ -116,7 +116,7 @@ POLICIES: dict[str, Callable[[], Policy]] = {
 
 def _as_note(text: str) -> dict[str, list[str]]:
     """The three parts of a note, each as a list. Text that is no such JSON is all state."""
-    fields = {"state": text}
+    fields: dict[str, Any] = {"state": text}
     with suppress(ValueError):
         fields = json.loads(text[text.index("{") : text.rindex("}") + 1])
     parts = {key: fields.get(key) or [] for key in ("rules", "state", "open_questions")}

@@ -63,7 +63,7 @@ def _values(text: TextIO, warn: Callable[[str], None]) -> Iterator[tuple[int, An
             raise LogError(line, "the JSON is nested too deeply") from None
         except json.JSONDecodeError as error:
             rest = buffer[error.pos :].rstrip()
-            near_the_end = len(rest) < 12 and "\n" not in rest
+            near_the_end = len(rest) < 12 and "\n" not in rest and not rest.startswith(("}", "]"))
             if not near_the_end and not error.msg.startswith("Unterminated string"):
                 where = line + buffer.count("\n", at, error.pos)
                 raise LogError(where, f"not JSON: {error.msg.removesuffix(' at')}") from None

@@ -96,6 +96,11 @@ def test_errors_name_the_line_and_the_cause(replay, bad, cause):
         replay(lines(BODIES[:1]) + bad + "\n" + lines(BODIES))
 
 
+def test_a_stray_comma_in_the_last_line_is_not_taken_for_a_cut(replay):
+    with pytest.raises(SystemExit, match="line 2: not JSON"):
+        replay(lines(BODIES[:2])[:-2] + ",}\n")
+
+
 def test_a_logged_reply_is_cached(replay):
     first = {"session_id": "s", "messages": [{"role": "user", "content": "Count."}]}
     reply = {"role": "assistant", "content": "one two three " * 30}

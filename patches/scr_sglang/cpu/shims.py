@@ -37,7 +37,7 @@ def prepare_scheduler() -> None:
     mla.AttentionBackendRegistry.register(ATTENTION_BACKEND, lambda *_: mla.AttnForwardMethod.MLA)
     pools.current_platform = _WithOrdinaryFp8(pools.current_platform)
     # Pinning needs a CUDA driver, and without a GPU there is nothing to copy to.
-    torch.Tensor.pin_memory = lambda self, device=None: self  # type: ignore[method-assign]
+    torch.Tensor.pin_memory = lambda self, device=None: self  # type: ignore[assignment, return-value]
 
 
 class _WithOrdinaryFp8:
