@@ -113,7 +113,7 @@ class Conversation:
         self._storm.client.post("/close_session", session_id=self._name)
 
     def _check(self, prompt: list[int], reply: Reply, oracle: SessionOracle) -> None:
-        storm, error = self._storm, oracle.error(prompt, reply)
+        storm, error = self._storm, oracle.error(prompt, reply, self._event == "samples")
         told = {name: reply.meta[name] for name in ("completion_tokens", "num_retractions", "scr")}
         self._trail.append(f"{self._event}, logprobs {'output_top_logprobs' in reply.meta}: {told}")
         if error > TOLERANCE:

@@ -132,10 +132,10 @@ class SessionStore:
         held = borrowed, sources, snapshot
         return Lease(match, plan, record.pages, prefix_len, borrowed_end, *held)
 
-    def release_sources(self, lease: Lease) -> None:
-        """The spans are relocated, and the snapshot is loaded."""
+    def release_sources(self, lease: Lease, *, superseded: bool = False) -> None:
+        """The spans and the snapshot are copied. A `superseded` record is evicted first."""
         self._unpin_sources(lease)
-        record, superseded = lease.match.record, lease.match.continues
+        record = lease.match.record
         self.pages.used(record, superseded=superseded)
         for snapshot in record.snapshots.values():
             self.states.used(snapshot, superseded=superseded)

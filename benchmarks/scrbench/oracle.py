@@ -51,8 +51,12 @@ class Oracle:
         source: Transcript | None = None,
         rotate: bool = True,
         state: State | None = None,
+        withheld: int = 0,
     ) -> Transcript:
-        """`state` takes the place of a hybrid's own from the first span on."""
+        """`state` takes the place of a hybrid's own from the first span on.
+
+        The prompt's snapshot has not seen its last `withheld` tokens.
+        """
         tokens, done = [*prompt, *reply], 0
         # Without a config, a sliding-window layer keeps all its entries too.
         cache = DynamicCache(config=self._config if self.linear_layers else None)
@@ -70,7 +74,7 @@ class Oracle:
                     cache.layers[layer] = copy.deepcopy(state[layer])
             done = span.end
 
-        stops = [len(prompt), max(len(tokens) - 1, len(prompt))] if self.linear_layers else []
+        stops = [len(prompt) - withheld, max(len(tokens) - 1, len(prompt))] if self.linear_layers else []
         logits, states = [], []
         for stop in [*stops, len(tokens)]:
             keep = stop - max(done, len(prompt) - 1)
@@ -96,7 +100,7 @@ class Oracle:
         ids = torch.tensor([tokens[start:end]], device=self.model.device)
         positions = torch.arange(start, end, device=self.model.device)[None]
         output = self.model(ids, position_ids=positions, past_key_values=cache, logits_to_keep=keep)
-        return list(output.logits[0])
+        return list(output.logits[0][:keep])
 
     def _move(self, keys: torch.Tensor, span: Span, layer: int) -> torch.Tensor:
         """Undo the rotation of the source positions, and apply that of the target's."""
@@ -137,7 +141,7 @@ class SessionOracle:
     memory: int = 24
     history: list[Transcript] = field(default_factory=list)
 
-    def error(self, prompt: Sequence[int], reply: Reply) -> float:
+    def error(self, prompt: Sequence[int], reply: Reply, one_of_many: bool = False) -> float:
         """How far `reply` is from the oracle, given the newest earlier turn that fits it."""
         spans = reply.report.spans
         sources = [t for t in reversed(self.history) if _holds(t, prompt, spans)]
@@ -149,7 +153,8 @@ class SessionOracle:
         snapshot = reply.meta.get("scr", {}).get("state")
         starts = [(t, s) for t in sources for s in (t.states[snapshot] if snapshot else [None])]
         for source, state in starts if spans else [(None, None)]:
-            expected = self.oracle.run(prompt, reply.tokens, spans, source, state=state)
+            hybrid: dict[str, Any] = {"state": state, "withheld": int(one_of_many)}
+            expected = self.oracle.run(prompt, reply.tokens, spans, source, **hybrid)
             errors = token_errors(expected, reply)
             if exact is not None:
                 after = token_errors(exact, reply)

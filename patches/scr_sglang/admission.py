@@ -139,6 +139,6 @@ def _after_chunk(adder: Any, req: Any, turn: Turn) -> None:
         adder.tree_cache.states.load(req, turn)
     if turn.prefilled and turn.report is None:
         reason = None if plan.spans else turn.reason or Reason.NO_SURVIVING_SPAN
-        turn.report = plan.report(req.extend_end, turn.prefix_len, reason)
+        turn.report = plan.report(req.extend_end + turn.withheld, turn.prefix_len, reason)
         req.customized_info = {**(req.customized_info or {}), REPORT_KEY: [turn.report.to_json()]}
         adder.tree_cache.observer.admitted(turn)

@@ -142,6 +142,10 @@ class ScrCache(UnifiedRadixCache):
         """Enter the row into the tree, as far as it is exact."""
         turn = turn_of(req)
         before = req.kv.cache_protected_len
+        if self.states and (req.kv.mamba_last_track_seqlen or 0) % self.page_size:
+            # A chunk that memory cut short can leave the next one off the page grid, and SGLang
+            # would file its state under the key rounded down.
+            req.kv.mamba_last_track_seqlen = req.kv.mamba_prev_track_seqlen = None
         if turn is not None and turn.lease is not None:
             # The tree files a hybrid's latest state under any key that it is given.
             if self.states and (turn.state_loaded or req.finished()):
@@ -152,14 +156,14 @@ class ScrCache(UnifiedRadixCache):
             if self.states and req.extend_end == turn.lease.plan.start:
                 compat.insist_on_checkpoint(req)
         # A hybrid's tree ends at its last state, so the record keeps the entries after that.
-        ends = turn if self.states and turn and turn.session and req.finished() else None
-        if ends and self.states:
-            self.states.snapshot_reply(req, ends)
+        ending = turn if turn and turn.session and turn.keeps and req.finished() else None
+        if self.states and ending:
+            self.states.snapshot_reply(req, ending)
         super().checkpoint(req, up_to=up_to, **kwargs)
         self.store.pages.tree_growth += req.kv.cache_protected_len - before
         self.store.states.tree_growth += req.kv.cache_protected_len > before
-        if ends:
-            self._keep_row(req, ends)
+        if self.states and ending:
+            self._keep_row(req, ending)
 
     def claim_kv_row(self, req: Any) -> bool:
         """Keep the approximate part of a row that is being released."""
@@ -167,7 +171,8 @@ class ScrCache(UnifiedRadixCache):
         if turn is None or turn.lease is None:
             return bool(super().claim_kv_row(req))
         self.unlock_sources(turn)
-        if self.states and not turn.prefilled:  # Without a snapshot its entries are of no use.
+        # Without a snapshot, a hybrid's entries are of no use.
+        if self.states and not (turn.prefilled and turn.keeps):
             self.store.release(turn.lease)
             return False
         if self.states:

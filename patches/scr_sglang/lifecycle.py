@@ -60,8 +60,23 @@ def open_turn(
         found = cache.replies.find(scope, tokens_of(req))
         key = found.key if found else SessionKey(next(_inferred_ids), *owner)
     session = cache.store.join(key, ticket.issued, fresh=options.exact)
-    req.scr_turn = Turn(options.override(cache.settings), session, options.exact, scope)
+    req.scr_turn = Turn(options.override(cache.settings), session, options.exact, scope=scope)
+    if cache.states and req.sampling_params.n > 1:
+        _share_a_snapshot(req, received)
     return req
+
+
+def _share_a_snapshot(req: Any, received: Any) -> None:
+    """With `n` above 1, SGLang prefills the prompt once, and each sample its last token again.
+
+    A state must not see that token twice. So the first request leaves it out, and the samples
+    keep nothing that would take the place of its record.
+    """
+    turn, length = req.scr_turn, len(req.origin_input_ids)
+    if req.sampling_params.max_new_tokens:
+        turn.keeps = False
+    elif received.mm_inputs is None and length > max(received.logprob_start_len or 0, 1):
+        req.origin_input_ids, turn.withheld = req.origin_input_ids[:-1], 1
 
 
 def is_report_key(result: bool, streamer: Any, key: str) -> bool:

@@ -47,7 +47,8 @@ def _take_spans(batch: Any, turns: Sequence[Turn | None]) -> None:
             req.cached_tokens_device += total_length(spans[row])
         if turn.prefilled:
             # Whoever is given these slots next writes to them in a later forward pass.
-            cache.store.release_sources(turn.lease)
+            superseded = turn.keeps and turn.lease.match.continues
+            cache.store.release_sources(turn.lease, superseded=superseded)
             cache.unlock_sources(turn)
     if sources:
         cut(batch, spans, torch.cat(sources))

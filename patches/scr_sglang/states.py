@@ -46,7 +46,7 @@ class States:
         taken = []
         for req in batch.reqs:
             turn = turn_of(req)
-            wanted = turn and turn.session and turn.prefilled and not req.output_ids
+            wanted = turn and turn.session and turn.keeps and turn.prefilled and not req.output_ids
             if turn and wanted and (slot := self._allocate()) is not None:
                 turn.snapshots["prompt"] = self._add(slot, req.extend_end)
                 taken.append((req.kv.mamba_pool_idx.view(1), slot, turn.snapshots["prompt"]))

@@ -80,6 +80,16 @@ def test_a_retry_has_not_seen_the_discarded_reply(hybrid, editor):
     assert not session.send(prompt).spans
 
 
+def test_all_samples_continue_from_the_reported_state(hybrid, editor):
+    session, old = hybrid.session(), editor.text(400)
+    session.send(old)
+    prompt, sampled = old[:50] + old[100:], {"temperature": 1.0}
+    # More than can run at once, so that some start after others have ended.
+    replies = hybrid.client.samples(prompt, 2, 14, session_id=session.id, sampling_params=sampled)
+    assert all(session.check(prompt, reply, one_of_many=True).spans for reply in replies)
+    assert session.send(session.tokens + editor.text(5)).computed_tokens <= 8
+
+
 def test_a_real_trace(hybrid, traces):
     (script,) = from_trace(traces / "swe-agent.jsonl", hybrid.model)
     stock = [hybrid.client.timed(p, 1, cache_salt="stock").report for p in script.turns]

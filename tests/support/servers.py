@@ -135,13 +135,13 @@ class Conversation:
         replies = [Reply(output["output_ids"], output["meta_info"]) for output in outputs]
         return [self.check(*pair) for pair in zip(prompts, replies, strict=True)]
 
-    def check(self, prompt, reply):
+    def check(self, prompt, reply, one_of_many=False):
         report = reply.report
         assert report.prompt_tokens == reply.meta["prompt_tokens"] == len(prompt)
         assert reply.meta["cached_tokens"] == report.prefix_tokens + report.reused_tokens
         assert report.computed_tokens > 0
         assert (report.reason is None) == bool(report.spans)
-        error = self.oracle.error(prompt, reply)
+        error = self.oracle.error(prompt, reply, one_of_many)
         assert error < self.oracle.tolerance, f"differs from the oracle by {error}: {report}"
         self.prompt, self.reply, self.tokens = list(prompt), reply, [*prompt, *reply.tokens]
         return report

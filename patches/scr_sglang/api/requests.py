@@ -74,6 +74,7 @@ def attach_report(
 async def _with_report(
     outputs: AsyncGenerator[Any, None], report: PromptReport
 ) -> AsyncGenerator[Any, None]:
+    own = None
     async with aclosing(outputs):
         async for output in outputs:
             meta = output["meta_info"]
@@ -82,7 +83,10 @@ async def _with_report(
                 report.value = sent[0]
             elif report.value is None:  # It ended before its prefill did.
                 report.value = Report(meta.get("prompt_tokens", 0), 0, (), Reason.ABORTED).to_json()
-            value = meta[REPORT_KEY] = report.value
+            # A sample that lost the shared entries to eviction made its own, exact prefill.
+            if sent and report.value["approximate_tokens"] and not sent[0]["approximate_tokens"]:
+                own = sent[0]
+            value = meta[REPORT_KEY] = own or report.value
             # With `n` above 1, SGLang would count what its own warm-up request computed.
             if "cached_tokens" in meta:
                 meta["cached_tokens"] = value["prefix_tokens"] + value["reused_tokens"]
