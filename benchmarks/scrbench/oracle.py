@@ -74,7 +74,11 @@ class Oracle:
                     cache.layers[layer] = copy.deepcopy(state[layer])
             done = span.end
 
-        stops = [len(prompt) - withheld, max(len(tokens) - 1, len(prompt))] if self.linear_layers else []
+        stops = (
+            [len(prompt) - withheld, max(len(tokens) - 1, len(prompt))]
+            if self.linear_layers
+            else []
+        )
         logits, states = [], []
         for stop in [*stops, len(tokens)]:
             keep = stop - max(done, len(prompt) - 1)
