@@ -17,8 +17,15 @@ SETUPS = {
 }
 
 
+ON_BOTH_RELEASES = ("reuse extra_buffer", "recompute no_buffer")
+
+
 @pytest.fixture(
-    scope="module", params=[pytest.param(name, marks=pytest.mark.release) for name in SETUPS]
+    scope="module",
+    params=[
+        pytest.param(name, marks=[pytest.mark.release] * (name in ON_BOTH_RELEASES))
+        for name in SETUPS
+    ],
 )
 def hybrid(request, lab):
     policy, strategy = request.param.split()

@@ -93,12 +93,12 @@ def flash_attention(runner, version):
     kernels = types.ModuleType("kernels")
     kernels.flash_attn_with_kvcache = flash_attn_with_kvcache
     kernels.flash_attn_varlen_func = kernels.get_scheduler_metadata = None
-    sys.modules["sgl_kernel.flash_attn"] = kernels
-    sys.modules["sglang.kernels.ops.attention.flash_attention_v4"] = kernels
+    sys.modules["sgl_kernel.flash_attn"] = sys.modules["sgl_fa3"] = kernels
+    sys.modules[f"sglang.kernels.ops.attention.flash_attention_v{version}"] = kernels
     from sglang.srt.layers.attention import flashattention_backend as module
 
     module.flash_attn_with_kvcache = flash_attn_with_kvcache
-    module.get_device_capability = lambda: (9, 0)
+    module.get_device_capability = lambda *_: (9, 0)
     return module.FlashAttentionBackend(runner, fa_impl_ver=version)
 
 
