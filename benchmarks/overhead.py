@@ -54,6 +54,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--trace", help="append-only chat requests; default: seeded sessions")
+    parser.add_argument("--max-tokens", type=int, default=8000, help="leave out longer prompts")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--new-tokens", type=int, default=4)
     parser.add_argument("server_flags", nargs="*", help=argparse.SUPPRESS)
@@ -63,7 +64,10 @@ def main() -> None:
     else:
         texts = [Editor(seed).text(1000) for seed in range(8)]
         sessions = [[text[:end] for end in range(300, 1001, 100)] for text in texts]
+    sessions = [[prompt for prompt in own if len(prompt) <= args.max_tokens] for own in sessions]
     waves = [[(n, p) for n, p in enumerate(wave) if p] for wave in zip_longest(*sessions)]
+    if not waves:
+        parser.error("--max-tokens leaves no prompt")
 
     flags = ["--model-path", args.model, *args.server_flags]
     with server.running([*flags, "--scr-disable"]) as stock, server.running(flags) as patched:

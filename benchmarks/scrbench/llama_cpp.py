@@ -24,6 +24,8 @@ class LlamaCpp:
 
     def __init__(self, client: Client) -> None:
         self._client = client
+        # It may close a connection after a stream, while the next request is on its way.
+        client.http.headers["Connection"] = "close"
 
     def run(self, scripts: list[Script], new_tokens: int, concurrency: int) -> Run:
         """It has one slot, so scripts run one after another."""

@@ -109,15 +109,12 @@ class Agent:
             try:
                 edited, note = parse(self.run.take(self.run.mirror)), ""
                 if edited != history:
-                    history, note = (
-                        edited,
-                        f"\n[Context edited. It was version {self.run.version}.]",
-                    )
+                    history = edited
+                    note = f"\n[Context edited. It was version {self.run.version}.]"
             except MalformedError as error:
                 note = f"\n[Edit rejected, and the context is unchanged: {str(error)[:300]}]"
-            results.append(
-                _result(call, self._archived("result", output + self._delegate()) + note)
-            )
+            shown = self._archived("result", output + self._delegate())
+            results.append(_result(call, shown + note))
         return self._with_notice([*history, reply, *results])
 
     def _delegate(self) -> str:
