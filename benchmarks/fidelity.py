@@ -1,6 +1,7 @@
 """How far do reused entries move a model's next-token distribution from an exact prefill's?"""
 
 import argparse
+import random
 import sys
 from pathlib import Path
 from typing import Any
@@ -50,14 +51,20 @@ def measures(case: Case, exact: Outcome, outcome: Outcome) -> dict[str, float]:
     return values
 
 
-def summarise(rows: dict[str, list[dict[str, float]]]) -> dict[str, dict[str, Any]]:
-    """Means with 95% intervals, from a bootstrap that draws the same cases for every arm."""
-    count = len(rows["exact"])
-    draws = np.vstack(
-        [np.arange(count), np.random.default_rng(0).integers(0, count, (2000, count))]
-    )
+def summarise(
+    cases: list[Case], rows: dict[str, list[dict[str, float]]]
+) -> dict[str, dict[str, Any]]:
+    """Means with 95% intervals, from a bootstrap that draws the same cases for every arm.
+
+    Edits of one prompt are not independent, so they are drawn together.
+    """
+    prompts: dict[tuple[int, ...], int] = {}
+    groups = [prompts.setdefault(tuple(case.turns[0]), len(prompts)) for case in cases]
+    count = len(prompts)
+    draws = np.random.default_rng(0).multinomial(count, [1 / count] * count, 2000)
+    weights = np.vstack([np.ones(count), draws])[:, groups]  # The first row is the sample itself.
     means = {
-        arm: {name: np.array([row[name] for row in own])[draws].mean(1) for name in own[0]}
+        arm: {name: weights @ [row[name] for row in own] / weights.sum(1) for name in own[0]}
         for arm, own in rows.items()
     }
     for own in means.values():
@@ -122,11 +129,14 @@ def cases_of(args: argparse.Namespace, renderer: Renderer) -> dict[str, list[Cas
         return {task: [makers[task]() for _ in range(counts[task])] for task in args.tasks}
     sessions = from_trace(args.trace, renderer, args.max_tokens, args.seed)
     sessions = {"all": sessions, "even": sessions[::2], "odd": sessions[1::2]}[args.sessions]
-    cases = [case for own in sessions for case in own]
-    if not cases:
+    replies = [cases for own in sessions for cases in own]
+    if not replies:
         raise InvalidInputError(f"{args.trace} has no reply that follows an older tool result")
-    picked = np.random.default_rng(args.seed).permutation(len(cases))[: args.cases]
-    return {"trace": [cases[index] for index in picked]}
+    random.Random(args.seed).shuffle(replies)
+    # Every reply gives a case before any gives another.
+    order = sorted((n, reply) for reply, cases in enumerate(replies) for n in range(len(cases)))
+    picked = sorted((reply, n) for n, reply in order[: args.cases])
+    return {"trace": [replies[reply][n] for reply, n in picked]}
 
 
 def measure(args: argparse.Namespace, console: Console) -> None:
@@ -147,7 +157,7 @@ def measure(args: argparse.Namespace, console: Console) -> None:
             outcomes = {arm: model.run(case, options) for arm, options in arms.items()}
             for arm, outcome in outcomes.items():
                 rows[arm].append(measures(case, outcomes["exact"], outcome))
-        summary[task] = summarise(rows)
+        summary[task] = summarise(cases, rows)
     counts = {task: len(cases) for task, cases in tasks.items()}
     console.print(table(summary, counts))
     results.write(Path(f"{args.out}.json"), model=name, arms=arms, cases=counts, results=summary)

@@ -8,6 +8,7 @@ from typing import Any
 
 import httpx
 import orjson
+from prometheus_client.parser import text_string_to_metric_families
 
 from scr.report import Report
 
@@ -53,6 +54,16 @@ class Client:
         """Sessions and their slots, over all replicas."""
         states = [state["scr"] for state in self.info()["internal_states"]]
         return {key: sum(state[key] for state in states) for key in states[0]}
+
+    def metrics(self) -> dict[str, float]:
+        """By short name, such as `sessions` or `prompt_tokens_total:reused`."""
+        response = _checked(self.http.get("/metrics", follow_redirects=True))
+        values = {}
+        for family in text_string_to_metric_families(response.text):
+            for name, labels, value, *_ in family.samples:
+                detail = [labels[key] for key in ("kind", "reason", "state") if key in labels]
+                values[":".join([name.removeprefix("sglang:scr_"), *detail])] = value
+        return values
 
     def flush(self) -> None:
         self.post("/flush_cache?timeout=60")

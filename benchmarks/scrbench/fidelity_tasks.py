@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import combinations
 from typing import Any
 
 from scr.replay.log import Entry, read_log
@@ -12,6 +13,7 @@ from scr.replay.render import Renderer
 
 CONTINUATION_TOKENS = 40
 PLACEHOLDER = "[Output removed to save space.]"
+_MAX_CUTS = 16  # Per reply.
 
 Messages = list[dict[str, Any]]
 
@@ -128,8 +130,8 @@ class Tasks:
         return str(self._random.randrange(1000, 10000))
 
 
-def from_trace(path: str, renderer: Renderer, max_tokens: int, seed: int) -> list[list[Case]]:
-    """By session: turns whose reply the trace holds, with one or two tool results removed.
+def from_trace(path: str, renderer: Renderer, max_tokens: int, seed: int) -> list[list[list[Case]]]:
+    """By session and reply: ways to remove one or two of the tool results before it, shuffled.
 
     Long messages are cut short and old ones are dropped, to fit `max_tokens`.
     """
@@ -140,7 +142,9 @@ def from_trace(path: str, renderer: Renderer, max_tokens: int, seed: int) -> lis
     return [list(_pruned(own, renderer, max_tokens, rng)) for own in longest.values()]
 
 
-def _pruned(chat: Messages, renderer: Renderer, limit: int, rng: random.Random) -> Iterator[Case]:
+def _pruned(
+    chat: Messages, renderer: Renderer, limit: int, rng: random.Random
+) -> Iterator[list[Case]]:
     chat = [_shortened(message, limit * 2 // 5) for message in chat]
     head = chat[:1] if chat[0]["role"] == "system" else []
     for end, reply in enumerate(chat):
@@ -151,11 +155,14 @@ def _pruned(chat: Messages, renderer: Renderer, limit: int, rng: random.Random) 
             window = window[1:]
         results = [i for i, m in enumerate(window[:-3]) if m["role"] == "tool" and m.get("content")]
         continuation = renderer.encode(reply["content"])[:CONTINUATION_TOKENS].tolist()
-        if results and len(continuation) >= 16:
-            cut = rng.sample(results, min(rng.choice([1, 2]), len(results)))
+        if not results or len(continuation) < 16:
+            continue
+        cuts = [*combinations(results, 1), *combinations(results, 2)]
+        old, cases = _prompt(renderer, head + window[:-1]), []
+        for cut in rng.sample(cuts, min(len(cuts), _MAX_CUTS)):
             new = [{**m, "content": PLACEHOLDER} if i in cut else m for i, m in enumerate(window)]
-            turns = [_prompt(renderer, head + window[:-1]), _prompt(renderer, head + new)]
-            yield Case(turns, continuation)
+            cases.append(Case([old, _prompt(renderer, head + new)], continuation))
+        yield cases
 
 
 def _shortened(message: dict[str, Any], characters: int) -> dict[str, Any]:

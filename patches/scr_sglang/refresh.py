@@ -32,7 +32,9 @@ def _advance(scheduler: Any, record: Record, owner: SessionKey) -> bool:
         return False
     size, whole = cache.page_size, len(record.tokens) // cache.page_size * cache.page_size
     start, _ = cache.find_entries(record.tokens[:whole], owner)
-    end = min(start + max(cache.settings.refresh_chunk_tokens // size, 1) * size, whole)
+    # SGLang has set memory aside for a forward pass no longer than its own chunk.
+    chunk = min(cache.settings.refresh_chunk_tokens, scheduler.chunked_prefill_size or whole)
+    end = min(start + max(chunk // size, 1) * size, whole)
     replaced = record.pages[: max(end - record.base, 0) // size]
     room = scheduler.token_to_kv_pool_allocator.available_size()
     room += cache.pages.ledger.unshared(replaced) * size

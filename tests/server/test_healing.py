@@ -1,9 +1,9 @@
 """Idle refresh and the staleness bound keep the error from compounding."""
 
 import time
+from itertools import pairwise
 
 import pytest
-from support.servers import metrics
 
 CHUNK = 64
 
@@ -11,13 +11,14 @@ CHUNK = 64
 @pytest.fixture(
     scope="module",
     params=[
-        pytest.param("--page-size 16", marks=pytest.mark.release),
-        pytest.param("--tp-size 2", marks=pytest.mark.ranks),
+        pytest.param(f"--page-size 16 --chunked-prefill-size {CHUNK}", marks=pytest.mark.release),
+        pytest.param(f"--tp-size 2 --scr-refresh-chunk-tokens {CHUNK}", marks=pytest.mark.ranks),
     ],
 )
 def refreshing(request, lab):
-    flags = ["--scr-refresh", "idle", "--scr-refresh-chunk-tokens", CHUNK, "--enable-metrics"]
-    with lab.serve(*flags, *request.param.split()) as running:
+    flags = ["--scr-refresh", "idle", "--enable-metrics", *request.param.split()]
+    env = {"TEST_PATCH": "support.faults:refresh_waits_for_a_request"}
+    with lab.serve(*flags, env=env) as running:
         yield running
 
 
@@ -41,31 +42,38 @@ def test_the_turn_after_a_pause_is_exact_through_fifty_edits(refreshing, editor)
         assert report.computed_tokens <= 10 + 16
 
 
-def test_a_request_does_not_wait_for_the_refresh_which_goes_on(refreshing, editor):
+@pytest.mark.cpu_only
+def test_a_request_waits_for_one_chunk_and_the_refresh_goes_on(refreshing, editor):
     def counts():
-        values = metrics(refreshing)
+        values = refreshing.client.metrics()
         return values.get("refresh_tokens_total", 0), values["prompt_tokens_total:computed"]
 
-    old = editor.text(6000)
+    old = editor.text(1200)
     refreshing.client.generate(old, 1, session_id="long")
-    before = counts()
+    history = [counts()]
     edit = refreshing.client.generate(old[100:], 1, session_id="long").report
-    other = refreshing.client.generate(editor.text(8), 1).report
-    assert refreshing.client.usage()["idle_slots"]  # It was served in the middle.
+    for _ in range(10):
+        refreshing.assert_exact(editor.text(8))
+        history.append(counts())
+    assert max(now[0] - then[0] for then, now in pairwise(history)) == CHUNK
+
     pause(refreshing)
-    refreshed, computed = (now - then for now, then in zip(counts(), before, strict=True))
-    assert computed == edit.computed_tokens + other.computed_tokens
-    assert 5900 - edit.spans[0].target - 16 < refreshed <= 5900 - edit.spans[0].target
+    refreshed, computed = (now - then for now, then in zip(counts(), history[0], strict=True))
+    assert computed == edit.computed_tokens + 10 * 8
+    assert 1100 - edit.spans[0].target - 16 < refreshed <= 1100 - edit.spans[0].target
 
 
 def test_a_refresh_in_a_full_pool_evicts_nobody(lab, editor):
     flags = ["--scr-refresh", "idle", "--max-total-tokens", 2048, "--scr-pool-fraction", 1]
-    with lab.serve(*flags, "--skip-server-warmup") as running:
+    with lab.serve(*flags, "--skip-server-warmup", "--enable-metrics") as running:
         bystander, session, old = running.session(), running.session(), editor.text(800)
         bystander.send(editor.text(440), 1)
         session.send(old, 1)
         assert session.send(old[10:], 1).spans  # Now 18 slots are free.
-        pause(running)
+        deadline = time.monotonic() + 60
+        while running.client.metrics()["slots:idle"]:  # The scheduler does not hear of this.
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
         assert bystander.send(bystander.tokens, 1).computed_tokens == 1
         assert session.send(session.tokens, 1).computed_tokens == 1
 

@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 import pytest
-from support.servers import ROOT, metrics
+from support.servers import ROOT
 
 from scrbench.client import Client, RequestError
 
@@ -14,9 +14,9 @@ pytestmark = pytest.mark.release
 def test_metrics_and_log_lines_follow_the_reports(smol, editor):
     hostile = 'line\nbreak"}\x1b[31m'
     smol.client.generate(editor.text(5), 1)
-    before, session, old = metrics(smol), smol.session(session_id=hostile), editor.text(200)
+    before, session, old = smol.client.metrics(), smol.session(session_id=hostile), editor.text(200)
     reports = [session.send(old, 1), session.send(old[:20] + old[50:], 1)]
-    usage, after = smol.client.usage(), metrics(smol)
+    usage, after = smol.client.usage(), smol.client.metrics()
 
     def grew(name):
         return after[name] - before.get(name, 0)

@@ -12,6 +12,20 @@ def retract_often():
     scheduler.TEST_RETRACT = True
 
 
+def refresh_waits_for_a_request():
+    """A chunk lasts until the next request has arrived, so that each arrives during one."""
+    from scr_sglang import refresh
+
+    prefill = refresh.prefill
+
+    def held(scheduler, *args, **kwargs):
+        if scheduler.recv_from_tokenizer is not None:  # Other ranks wait for this one.
+            scheduler.recv_from_tokenizer.poll()
+        return prefill(scheduler, *args, **kwargs)
+
+    refresh.prefill = held
+
+
 def no_pinned_memory():
     """SGLang's LoRA code pins memory, which needs a CUDA driver."""
 

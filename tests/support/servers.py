@@ -10,8 +10,6 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from prometheus_client.parser import text_string_to_metric_families
-
 from scrbench import server as servers
 from scrbench import tiny
 from scrbench.client import Client, Reply, request_body
@@ -37,15 +35,6 @@ def forker(interpret):
         return int(process.stdout.readline())
 
     return spawn
-
-
-def metrics(running):
-    families = text_string_to_metric_families(running.client.http.get("/metrics").text)
-    values = {}
-    for sample in (sample for family in families for sample in family.samples):
-        detail = [sample.labels[key] for key in ("kind", "reason", "state") if key in sample.labels]
-        values[":".join([sample.name.removeprefix("sglang:scr_"), *detail])] = sample.value
-    return values
 
 
 class Lab:

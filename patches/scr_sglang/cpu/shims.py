@@ -2,6 +2,7 @@
 
 import importlib
 from collections.abc import Callable
+from functools import wraps
 from typing import Any
 
 import torch
@@ -25,10 +26,17 @@ def prepare_scheduler() -> None:
     """Before the model loads. These modules are too heavy to import in every process."""
     from sglang.kernels.ops.attention.fla import fused_norm_gate, layernorm_gated
     from sglang.srt.layers.attention import hybrid_linear_attn_backend as hybrid
+    from sglang.srt.layers.logits_processor import LogitsProcessor
+    from sglang.srt.layers.quantization.unquant import UnquantizedLinearMethod
     from sglang.srt.mem_cache import kv_cache_configurator as pools
     from sglang.srt.models import qwen2_moe
     from sglang.srt.models.deepseek_common import attention_backend_handler as mla
 
+    from scr_sglang.cpu import matmul
+
+    if torch.backends.mkldnn.is_available():
+        _around(UnquantizedLinearMethod, "apply", matmul.linear)
+        _around(LogitsProcessor, "_compute_lm_head", matmul.head)
     layernorm_gated._use_cpu = fused_norm_gate._use_cpu = True
     qwen2_moe.fused_gate_sigmoid_mul_add = _add_shared_expert
     # A CUDA build of PyTorch would answer with CUDA, though there is no device.
@@ -48,6 +56,11 @@ class _WithOrdinaryFp8:
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         return (lambda: False) if name == "is_cpu" else getattr(self._platform, name)
+
+
+def _around(owner: type, name: str, handler: Callable[..., Any]) -> None:
+    original = getattr(owner, name)
+    setattr(owner, name, wraps(original)(lambda *args, **kw: handler(original, *args, **kw)))
 
 
 def _add_shared_expert(
