@@ -5,13 +5,18 @@ Both get the same waves of concurrent requests, in turn. Flags after `--` go to 
 
 import argparse
 import sys
+import tempfile
 import uuid
+from contextlib import ExitStack
 from itertools import zip_longest
+from pathlib import Path
 
-from scr.config import DEFAULT_MODEL
-from scrbench import results, server, workloads
+import httpx
+
+from scr.config import DEFAULT_MODEL, InvalidInputError
+from scrbench import results, server, tiny, workloads
 from scrbench.arms import Run, in_parallel
-from scrbench.client import Client, Reply
+from scrbench.client import Client, Reply, RequestError
 from scrbench.edits import Editor
 
 Wave = list[tuple[int, list[int]]]  # Session numbers and their prompts.
@@ -50,31 +55,56 @@ def compare(
     return not differing
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=DEFAULT_MODEL)
-    parser.add_argument("--trace", help="append-only chat requests; default: seeded sessions")
-    parser.add_argument("--max-tokens", type=int, default=8000, help="leave out longer prompts")
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--new-tokens", type=int, default=4)
-    parser.add_argument("server_flags", nargs="*", help=argparse.SUPPRESS)
-    args = parser.parse_args()
+def waves_of(args: argparse.Namespace) -> list[Wave]:
     if args.trace:
         sessions = [script.turns for script in workloads.from_trace(args.trace, args.model)]
     else:
         texts = [Editor(seed).text(1000) for seed in range(8)]
         sessions = [[text[:end] for end in range(300, 1001, 100)] for text in texts]
-    sessions = [[prompt for prompt in own if len(prompt) <= args.max_tokens] for own in sessions]
-    waves = [[(n, p) for n, p in enumerate(wave) if p] for wave in zip_longest(*sessions)]
-    if not waves:
-        parser.error("--max-tokens leaves no prompt")
+    fitting = [[prompt for prompt in own if len(prompt) <= args.max_tokens] for own in sessions]
+    if not any(fitting):
+        raise InvalidInputError("--max-tokens leaves no prompt")
+    print(f"{sum(map(len, fitting))} of {sum(map(len, sessions))} prompts are within --max-tokens")
+    return [[(n, p) for n, p in enumerate(wave) if p] for wave in zip_longest(*fitting)]
 
-    flags = ["--model-path", args.model, *args.server_flags]
-    with server.running([*flags, "--scr-disable"]) as stock, server.running(flags) as patched:
-        print(f"{args.model}, {results.hardware()}")
-        clients = Client(stock.url), Client(patched.url)
-        same = [compare(*clients, waves, with_ids, args) for with_ids in (True, False)]
-    sys.exit(0 if all(same) else "Answers differ.")
+
+def measure(args: argparse.Namespace, stack: ExitStack) -> bool:
+    waves, model = waves_of(args), args.model
+    if args.tiny:
+        model = tiny.build("llama", Path(stack.enter_context(tempfile.TemporaryDirectory())))
+    flags = ["--model-path", model, *args.server_flags]
+    stock, patched = (
+        Client(stack.enter_context(server.running(own)).url)
+        for own in ([*flags, "--scr-disable"], flags)
+    )
+    print(f"{'a tiny random Llama' if args.tiny else model}, {results.hardware()}")
+    for client in (stock, patched):  # So that neither pays for the first use of a kernel.
+        send(client, waves[0][:1], "warm-up", True, args.new_tokens)
+    same = [compare(stock, patched, waves, with_ids, args) for with_ids in (True, False)]
+    return all(same)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--model", default=DEFAULT_MODEL)
+    add("--tiny", action="store_true", help="serve a model so small that it hides no overhead")
+    add("--trace", help="append-only chat requests; default: seeded sessions")
+    add("--max-tokens", type=int, default=8000, help="leave out longer prompts (default 8000)")
+    add("--repeats", type=int, default=3)
+    add("--new-tokens", type=int, default=4)
+    add("server_flags", nargs="*", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if min(args.repeats, args.new_tokens) < 1:
+        parser.error("--repeats and --new-tokens must be positive")
+    if args.tiny and args.model != DEFAULT_MODEL:
+        parser.error("--tiny and --model exclude each other")
+    try:
+        with ExitStack() as stack:
+            same = measure(args, stack)
+    except (InvalidInputError, RequestError, server.StartError, httpx.HTTPError, OSError) as error:
+        sys.exit(f"overhead: {error}")
+    sys.exit(0 if same else "Answers differ.")
 
 
 if __name__ == "__main__":

@@ -73,6 +73,21 @@ def make_plan(match: Match, bounds: Bounds, settings: Settings) -> Plan:
     return Plan(reason=reason)
 
 
+def resume_plan(match: Match, bounds: Bounds, settings: Settings) -> Plan:
+    """The plan of a retracted request, against the record that it left itself.
+
+    It goes on from all of its approximate entries or from none. A mixture with exact ones, which
+    the tree may have gained meanwhile, would not be what its report says.
+    """
+    plan, record = make_plan(match, bounds, settings), match.record
+    if not plan.spans:
+        return plan
+    whole = len(plan.spans) == 1 and plan.start <= record.exact_len
+    if plan.state:
+        whole &= plan.spans[0].end == record.snapshots[plan.state].position
+    return plan if whole else Plan(reason=Reason.EVICTED)
+
+
 def _continue_from(state: State, match: Match, bounds: Bounds, settings: Settings) -> Plan | None:
     """The plan that reuses only text that the snapshot has seen, if the snapshot suits."""
     record = match.record

@@ -134,6 +134,7 @@ def _after_chunk(adder: Any, req: Any, turn: Turn) -> None:
     turn.prompt = None
     turn.matches.clear()
     turn.prefilled = req.extend_end == len(req.full_untruncated_fill_ids)
+    turn.ran_plainly |= turn.lease is None
     plan = turn.lease.plan if turn.lease else Plan()
     if plan.state and not turn.state_loaded and req.extend_end > plan.start:
         adder.tree_cache.states.load(req, turn)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from scr.plan import Bounds, Plan, make_plan, shortest_run
+from scr.plan import Bounds, Plan, make_plan, resume_plan, shortest_run
 from scr.records import best_match
 from scr.report import Reason
 from scr.spans import Span
@@ -77,6 +77,8 @@ def _plan(cache: ScrCache, req: Any, turn: Turn) -> tuple[Plan, Any]:
         return Plan(reason=Reason.EXACT), None
     if match is None:
         return Plan(reason=Reason.FIRST_TURN), None
+    if turn.ran_plainly:
+        return Plan(reason=Reason.EVICTED), None
 
     record, node = match.record, None
     limit = req._compute_max_prefix_len(len(turn.prompt))
@@ -87,8 +89,4 @@ def _plan(cache: ScrCache, req: Any, turn: Turn) -> tuple[Plan, Any]:
         expected = min(match.common, record.base, limit) // cache.page_size * cache.page_size
         tree_len = record.base if req.prefix_len >= expected else req.prefix_len
     bounds = Bounds(len(turn.prompt), req.prefix_len, limit, tree_len, cache.max_moves, hybrid)
-    plan = make_plan(match, bounds, turn.settings)
-    # A retracted request resumes from exactly where a snapshot was taken, or not at all.
-    if turn.report and plan.state and plan.spans[-1].end != record.snapshots[plan.state].position:
-        plan = Plan(reason=Reason.EVICTED)
-    return plan, node
+    return (resume_plan if turn.report else make_plan)(match, bounds, turn.settings), node

@@ -43,6 +43,7 @@ class Turn:
     # These outlive a retraction.
     report: Report | None = None
     kept: Record | None = None
+    ran_plainly: bool = False  # Having gone on without spans, it does not return to them.
 
 
 def turn_of(req: Any) -> Turn | None:

@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from scr.config import Settings
-from scr.plan import Bounds, make_plan, shortest_run
-from scr.records import Record, best_match, compare
+from scr.plan import Bounds, make_plan, resume_plan, shortest_run
+from scr.records import Record, Snapshot, best_match, compare
 from scr.slots import NO_PAGES
 from scr.spans import Span, gaps_within, reach, spans_within, total_length, without_position
 from scrbench.edits import Editor
@@ -117,6 +117,21 @@ def test_worn_tokens_are_recomputed():
     record = record_of(OLD)
     record.moves[:] = 3
     assert plan(record, CUT, 100).reason == "move_limit"
+
+
+@pytest.mark.parametrize("hybrid", [False, True])
+def test_a_retracted_request_resumes_from_all_its_approximate_entries_or_none(hybrid):
+    record = record_of(OLD[:275], base=128)
+    record.exact_len = 190
+    record.snapshots["prompt"] = Snapshot(275, np.arange(1))
+    match = compare(record, np.array(OLD[:276], dtype=np.int32), 64)
+
+    def resume(prefix_len):
+        return resume_plan(match, Bounds(276, prefix_len, 275, 128, 3, hybrid), Settings())
+
+    assert resume(0).spans == resume(128).spans == (Span(128, 128, 147),)
+    assert resume(190).spans == (Span(190, 190, 85),)
+    assert resume(191).reason == "evicted"
 
 
 def test_the_best_record_wins_and_the_newest_on_a_tie():

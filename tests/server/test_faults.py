@@ -4,10 +4,10 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from support.servers import RETRACT_OFTEN
 
 from scrbench import tiny as checkpoints
 from scrbench.client import Client, request_body
-from scrbench.edits import Editor
 
 pytestmark = pytest.mark.release
 
@@ -28,20 +28,6 @@ def edited_session(running, editor, size=600, **fields):
     return session
 
 
-def concurrently(running, sessions, turns, size, new_tokens=4, **fields):
-    def talk(seed):
-        editor, session = Editor(seed), running.session()
-        session.send(editor.text(size), **fields)
-        replies = []
-        for _ in range(turns):
-            session.send(editor.edit(session.tokens, size), new_tokens, **fields)
-            replies.append(session.reply)
-        return replies
-
-    with ThreadPoolExecutor(sessions) as pool:
-        return [reply for replies in pool.map(talk, range(sessions)) for reply in replies]
-
-
 def wait_until_idle(running):
     deadline = time.monotonic() + 60
     while running.client.usage()["pinned_slots"]:
@@ -50,7 +36,7 @@ def wait_until_idle(running):
 
 
 def test_twelve_sessions_that_need_twice_the_pool(cramped, editor):
-    reasons = {reply.report.reason for reply in concurrently(cramped, 12, 5, POOL * 2 // 12)}
+    reasons = {reply.report.reason for reply in cramped.run_chains(12, 5, POOL * 2 // 12)}
     assert "evicted" in reasons
     edited_session(cramped, editor)
     cramped.assert_exact(editor.text(POOL - 40))
@@ -86,9 +72,8 @@ def test_spans_in_a_batch_with_decoding_rows(cramped, editor):
 
 @pytest.mark.parametrize("overlap", [[], ["--disable-overlap-schedule"]], ids=["overlap", "serial"])
 def test_retraction(lab, overlap):
-    env = {"SGLANG_TEST_RETRACT": "1", "TEST_PATCH": "support.faults:retract_often"}
-    with lab.serve("--page-size", 4, *overlap, env=env) as running:
-        replies = concurrently(running, 4, 5, 400, new_tokens=30)
+    with lab.serve("--page-size", 4, *overlap, env=RETRACT_OFTEN) as running:
+        replies = running.run_chains(4, 5, 400, new_tokens=30)
         assert any(reply.meta["num_retractions"] and reply.report.spans for reply in replies)
         wait_until_idle(running)
 

@@ -1,9 +1,8 @@
 """Qwen3.5: most layers keep one recurrent state, which sessions snapshot."""
 
-from concurrent.futures import ThreadPoolExecutor
-
 import numpy as np
 import pytest
+from support.servers import RETRACT_OFTEN
 
 from scr.diff import common_prefix
 from scrbench.server import StartError
@@ -128,15 +127,20 @@ def test_the_self_check_covers_the_state(lab):
         pass
 
 
+def test_a_request_that_is_retracted_again_and_again(lab):
+    """It may lose its entries, go on exactly, and then find them again."""
+    flags = ["--max-mamba-cache-size", 21, "--max-running-requests", 3, "--scr-pool-fraction", 1]
+    with lab.serve(*flags, model=lab.model("qwen3_5"), env=RETRACT_OFTEN) as running:
+        replies = running.run_chains(3, 12, 300, new_tokens=8)
+    assert any(reply.meta["num_retractions"] > 1 and reply.report.spans for reply in replies)
+
+
 @pytest.mark.release
 def test_an_exhausted_state_pool(lab):
-    env = {"SGLANG_TEST_RETRACT": "1", "TEST_PATCH": "support.faults:retract_often"}
     flags = ["--max-mamba-cache-size", 15, "--scr-pool-fraction", 1]
-    with lab.serve(*flags, model=lab.model("qwen3_5"), env=env) as running:
-        with ThreadPoolExecutor(8) as pool:
-            chains = pool.map(lambda seed: running.run_chain(5, seed, 300, 12, False), range(8))
-            reasons = {report.reason for reports in chains for report in reports}
-        assert "evicted" in reasons
+    with lab.serve(*flags, model=lab.model("qwen3_5"), env=RETRACT_OFTEN) as running:
+        replies = running.run_chains(8, 3, 300, new_tokens=8)
+        assert "evicted" in {reply.report.reason for reply in replies}
         running.run_chain(4)
         running.client.flush()
         assert not any(running.client.usage().values())

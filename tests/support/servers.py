@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
@@ -17,6 +18,7 @@ from scrbench.edits import Editor
 from scrbench.oracle import Oracle, SessionOracle
 
 ROOT = Path(__file__).parents[2]
+RETRACT_OFTEN = {"SGLANG_TEST_RETRACT": "1", "TEST_PATCH": "support.faults:retract_often"}
 
 
 @cache
@@ -94,15 +96,29 @@ class Running:
         assert self.oracle.exact_error(prompt, reply) < self.lab.tolerance
         return reply
 
-    def run_chain(self, turns, seed=0, size=700, new_tokens=4, must_reuse=True):
+    def run_chain(self, turns, seed=0, size=700, new_tokens=4):
         """A session of random edits, each checked. Returns the reports."""
         editor, session = Editor(seed), self.session()
         session.send(editor.text(size), new_tokens)
         reports = [
             session.send(editor.edit(session.tokens, size), new_tokens) for _ in range(turns)
         ]
-        assert sum(bool(report.spans) for report in reports) >= must_reuse * turns // 2
+        assert sum(bool(report.spans) for report in reports) >= turns // 2
         return reports
+
+    def run_chains(self, sessions, turns, size, new_tokens=4):
+        """Several such sessions at once, which need not reuse. Returns the edits' replies."""
+
+        def talk(seed):
+            editor, session, replies = Editor(seed), self.session(), []
+            session.send(editor.text(size))
+            for _ in range(turns):
+                session.send(editor.edit(session.tokens, size), new_tokens)
+                replies.append(session.reply)
+            return replies
+
+        with ThreadPoolExecutor(sessions) as pool:
+            return [reply for replies in pool.map(talk, range(sessions)) for reply in replies]
 
 
 class Conversation:
