@@ -55,7 +55,7 @@ def tiny(lab):
 
 @pytest.fixture(scope="session")
 def smol(lab):
-    """SmolLM2, started the way that users start it."""
+    """SmolLM2, started the way that users start it. That is slow, so one file has all its tests."""
     from huggingface_hub import snapshot_download
 
     from scr.config import DEFAULT_MODEL

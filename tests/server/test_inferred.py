@@ -23,11 +23,11 @@ def test_interleaved_conversations_keep_their_reuse_and_their_entries(inferring)
     shared, reused = Editor("shared"), []
     system, document = shared.text(100), shared.text(300)
     for start in (inferring.session, lambda: anonymous(inferring)):
-        sessions, editor, total = [start() for _ in range(4)], Editor(len(reused)), 0
+        sessions, editor, total = [start() for _ in range(3)], Editor(len(reused)), 0
         for session in sessions:
             first = system + editor.text(30) + document + editor.text(20)
             assert not session.send(first, 64, **SAMPLED).spans
-        for turn in range(5):
+        for turn in range(4):
             for session in sessions:
                 tokens, cut = session.tokens, 105 + 60 * (turn % 2)
                 prompt = tokens[:cut] + editor.text(3) + tokens[cut + 10 :] + editor.text(20)

@@ -61,3 +61,19 @@ def test_closing_a_session_needs_the_api_key_and_frees_it(lab, editor):
         running.client.post("/close_session", session_id=session.id)
         assert not any(running.client.usage().values())
         assert session.send(old[90:]).reason == "first_turn"
+
+
+def test_three_spans_run_in_one_forward_pass(smol, editor):
+    a, b, c, d = (editor.text(120) for _ in range(4))
+    session = smol.session()
+    session.send(a + editor.text(50) + b + editor.text(40) + c + editor.text(30) + d)
+    logged = len(smol.server.output())
+    edited = a + editor.text(9) + b + c + editor.text(70) + d + editor.text(11)
+    report = session.send(edited)
+
+    assert [span.shift for span in report.spans] == [-41, -81, -41]
+    passes = [line for line in smol.server.output()[logged:].splitlines() if "Prefill b" in line]
+    assert len(passes) == 1
+    assert f"#new-token: {report.computed_tokens}," in passes[0]
+    assert f"#cached-token: {len(edited) - report.computed_tokens}," in passes[0]
+    smol.assert_exact(edited)

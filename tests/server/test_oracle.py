@@ -4,30 +4,14 @@ import pytest
 
 from scrbench.oracle import token_errors
 
-pytestmark = pytest.mark.release
 
-
-def test_three_spans_run_in_one_forward_pass(smol, editor):
-    a, b, c, d = (editor.text(120) for _ in range(4))
-    session = smol.session()
-    session.send(a + editor.text(50) + b + editor.text(40) + c + editor.text(30) + d)
-    logged = len(smol.server.output())
-    edited = a + editor.text(9) + b + c + editor.text(70) + d + editor.text(11)
-    report = session.send(edited)
-
-    assert [span.shift for span in report.spans] == [-41, -81, -41]
-    passes = [line for line in smol.server.output()[logged:].splitlines() if "Prefill b" in line]
-    assert len(passes) == 1
-    assert f"#new-token: {report.computed_tokens}," in passes[0]
-    assert f"#cached-token: {len(edited) - report.computed_tokens}," in passes[0]
-    smol.assert_exact(edited)
-
-
+@pytest.mark.release
 def test_chain_of_sixty_edits(tiny):
     reports = tiny.run_chain(60)
     assert max(len(report.spans) for report in reports) >= 4
 
 
+@pytest.mark.release
 def test_the_comparison_can_fail(tiny, editor):
     """Neither an exact prefill nor keys left unrotated would pass for a spliced answer."""
     session, old = tiny.session(), editor.text(500)
@@ -43,11 +27,16 @@ def test_the_comparison_can_fail(tiny, editor):
     "flags",
     [
         "--page-size 1 --chunked-prefill-size 64",
-        "--page-size 16 --chunked-prefill-size 64",
+        pytest.param("--page-size 16 --chunked-prefill-size 64", marks=pytest.mark.release),
         "--page-size 64 --chunked-prefill-size 64",
-        "--page-size 128",
-        "--page-size 16 --chunked-prefill-size -1 --disable-overlap-schedule",
-        pytest.param("--tp-size 2 --chunked-prefill-size 64", marks=pytest.mark.ranks),
+        pytest.param("--page-size 128", marks=pytest.mark.release),
+        pytest.param(
+            "--page-size 16 --chunked-prefill-size -1 --disable-overlap-schedule",
+            marks=pytest.mark.release,
+        ),
+        pytest.param(
+            "--tp-size 2 --chunked-prefill-size 64", marks=[pytest.mark.ranks, pytest.mark.release]
+        ),
     ],
 )
 def test_chain_under(lab, flags):
@@ -55,6 +44,7 @@ def test_chain_under(lab, flags):
         running.run_chain(25, seed=flags)
 
 
+@pytest.mark.release
 @pytest.mark.cpu_only
 def test_chain_through_sglangs_triton_backend(lab):
     flags = ["--attention-backend", "triton", "--max-running-requests", 2, "--skip-server-warmup"]
@@ -65,6 +55,7 @@ def test_chain_through_sglangs_triton_backend(lab):
     assert max(len(report.spans) for report in reports) >= 3
 
 
+@pytest.mark.release
 def test_prompt_logprobs_are_computed_and_only_earlier_text_is_reused(tiny, editor):
     session, old = tiny.session(), editor.text(600)
     session.send(old)

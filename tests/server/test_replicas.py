@@ -10,9 +10,10 @@ import pytest
 from scrbench import server as servers
 from scrbench.client import Client
 
-pytestmark = [pytest.mark.release, pytest.mark.ranks]
+pytestmark = pytest.mark.ranks
 
 
+@pytest.mark.release
 def test_data_parallel(lab, editor):
     with lab.serve("--dp-size", 2) as running:
         # An odd number, so that round robin would send each second turn astray.

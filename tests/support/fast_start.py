@@ -3,6 +3,7 @@
 Forking would hide a plugin that fails to load in a spawned child, so some tests start normally.
 """
 
+import gc
 import importlib
 import importlib.util
 import json
@@ -49,6 +50,7 @@ def main():
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
     import_sglang()
+    gc.freeze()  # Or each collection in a child would copy the whole heap.
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     for line in sys.stdin:
         if not (pid := os.fork()):
