@@ -1,6 +1,7 @@
 """What the plugin costs where it cannot help: a patched server against a stock one.
 
-Both get the same waves of concurrent requests, in turn. Flags after `--` go to both servers.
+Both get the same waves of concurrent requests, in turn. Intervals are 95%, from a bootstrap
+over the waves. Flags after `--` go to both servers.
 """
 
 import argparse
@@ -12,6 +13,7 @@ from itertools import zip_longest
 from pathlib import Path
 
 import httpx
+import numpy as np
 
 from scr.config import DEFAULT_MODEL, InvalidInputError
 from scrbench import results, server, tiny, workloads
@@ -34,21 +36,22 @@ def send(client: Client, wave: Wave, salt: str, with_ids: bool, new_tokens: int)
 def compare(
     stock: Client, patched: Client, waves: list[Wave], with_ids: bool, args: argparse.Namespace
 ) -> bool:
-    ratios, differing, requests = [], 0, 0
+    seconds, differing, requests = [], 0, 0
     for repeat in range(args.repeats):
-        salt, seconds = uuid.uuid4().hex, {stock: 0.0, patched: 0.0}
+        salt = uuid.uuid4().hex
         for number, wave in enumerate(waves):
             order = (stock, patched) if (number + repeat) % 2 else (patched, stock)
-            runs = [send(client, wave, salt, with_ids, args.new_tokens) for client in order]
-            for client, run in zip(order, runs, strict=True):
-                seconds[client] += run.seconds
-            pairs = zip(runs[0].replies, runs[1].replies, strict=True)
+            runs = {client: send(client, wave, salt, with_ids, args.new_tokens) for client in order}
+            seconds.append((runs[stock].seconds, runs[patched].seconds))
+            pairs = zip(runs[stock].replies, runs[patched].replies, strict=True)
             differing += sum(one.tokens != other.tokens for (one,), (other,) in pairs)
             requests += len(wave)
-        ratios.append(seconds[stock] / seconds[patched])
+    ratio = np.divide(*np.sum(seconds, axis=0))
+    resampled = np.random.default_rng(0).choice(seconds, (2000, len(seconds))).sum(axis=1)
+    low, high = np.percentile(np.divide(*resampled.T), [2.5, 97.5])
     print(
         f"{'with' if with_ids else 'without'} session ids: "
-        f"{results.show(results.spread(ratios), 100, 1)}% of stock's throughput; "
+        f"{ratio:.1%} [{low:.1%}, {high:.1%}] of stock's throughput; "
         f"{differing} of {requests} answers differ",
         flush=True,
     )
@@ -65,7 +68,9 @@ def waves_of(args: argparse.Namespace) -> list[Wave]:
     if not any(fitting):
         raise InvalidInputError("--max-tokens leaves no prompt")
     print(f"{sum(map(len, fitting))} of {sum(map(len, sessions))} prompts are within --max-tokens")
-    return [[(n, p) for n, p in enumerate(wave) if p] for wave in zip_longest(*fitting)]
+    rounds = [[(n, p) for n, p in enumerate(turns) if p] for turns in zip_longest(*fitting)]
+    size = args.concurrency
+    return [own[start : start + size] for own in rounds for start in range(0, len(own), size)]
 
 
 def measure(args: argparse.Namespace, stack: ExitStack) -> bool:
@@ -91,12 +96,13 @@ def main() -> None:
     add("--tiny", action="store_true", help="serve a model so small that it hides no overhead")
     add("--trace", help="append-only chat requests; default: seeded sessions")
     add("--max-tokens", type=int, default=8000, help="leave out longer prompts (default 8000)")
+    add("--concurrency", type=int, default=8, help="requests per wave (default 8)")
     add("--repeats", type=int, default=3)
     add("--new-tokens", type=int, default=4)
     add("server_flags", nargs="*", help=argparse.SUPPRESS)
     args = parser.parse_args()
-    if min(args.repeats, args.new_tokens) < 1:
-        parser.error("--repeats and --new-tokens must be positive")
+    if min(args.concurrency, args.repeats, args.new_tokens) < 1:
+        parser.error("--concurrency, --repeats and --new-tokens must be positive")
     if args.tiny and args.model != DEFAULT_MODEL:
         parser.error("--tiny and --model exclude each other")
     try:

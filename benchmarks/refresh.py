@@ -30,10 +30,8 @@ def chunks_done(client: Client, chunk: int) -> int:
     return round(client.metrics().get("refresh_tokens_total", 0) / chunk)
 
 
-def one_refresh(
-    client: Client, chunk: int, count: int, seed: int
-) -> list[tuple[float, float, int]]:
-    """Per request: its wait, the time of the chunk that it met, and the chunks that ended."""
+def one_refresh(client: Client, chunk: int, count: int, seed: int) -> list[tuple[float, float]]:
+    """Per request: its wait, and the time of the chunk that it met."""
     editor, rng = Editor(seed), random.Random(seed)
     idle = statistics.median(probe(client, editor) for _ in range(9))
     # The edited turn computes its first tokens exactly, and the refresh begins after them.
@@ -52,8 +50,7 @@ def one_refresh(
         time.sleep(rng.uniform(0, min(costs)))
         if (before := chunks_done(client, chunk) - first) >= count:
             return rows
-        wait = probe(client, editor) - idle
-        rows.append((wait, costs[before], chunks_done(client, chunk) - first - before))
+        rows.append((probe(client, editor) - idle, costs[before]))
     sys.exit("refresh: the server did not finish the refresh; is its pool too small?")
 
 
@@ -72,13 +69,12 @@ def main() -> None:
         client = Client(running.url)
         chunk = client.info()["scr"]["refresh_chunk_tokens"]
         runs = [one_refresh(client, chunk, args.chunks, seed) for seed in range(args.repeats)]
-    waits, costs, ended = zip(*(row for run in runs for row in run), strict=True)
+    waits, costs = zip(*(row for run in runs for row in run), strict=True)
     ratios = [wait / cost for wait, cost in zip(waits, costs, strict=True)]
     print(f"{args.model}, {results.hardware()}; median (min-max) of {len(waits)} requests")
     print(f"a chunk of {chunk} tokens: {results.show(results.spread(costs), 1000)} ms")
     print(f"the wait: {results.show(results.spread(waits), 1000)} ms")
     print(f"the wait over its chunk: {results.show(results.spread(ratios), digits=2)}")
-    print(f"chunks that ended during a request: {results.show(results.spread(ended))}")
 
 
 if __name__ == "__main__":
