@@ -19,7 +19,7 @@ def linear(
     x: torch.Tensor,
     bias: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    if _suits(x, layer.weight):
+    if _suits(x, layer):
         return _multiply(x, layer.weight, bias)
     return original(method, layer, x, bias)
 
@@ -33,15 +33,17 @@ def head(
     **kwargs: Any,
 ) -> torch.Tensor:
     # An adapter wraps the layer, and quantized weights are not float32.
-    if isinstance(layer, VocabParallelEmbedding) and _suits(x, getattr(layer, "weight", None)):
+    if isinstance(layer, VocabParallelEmbedding) and _suits(x, layer):
         return _multiply(x, layer.weight, None)
     return original(processor, x, layer, *args, **kwargs)
 
 
-def _suits(x: torch.Tensor, weight: torch.Tensor | None) -> bool:
-    if weight is None or not x.dtype == weight.dtype == torch.float32:
+def _suits(x: torch.Tensor, layer: Any) -> bool:
+    weight = getattr(layer, "weight", None)
+    if weight is None or getattr(layer, "use_intel_amx_backend", False):  # That repacks it.
         return False
-    return weight.numel() >= _MIN_WEIGHTS and x.numel() > 0
+    large = weight.numel() >= _MIN_WEIGHTS and x.numel() > 0
+    return bool(large and x.dtype == weight.dtype == torch.float32)
 
 
 def _multiply(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
