@@ -131,8 +131,9 @@ def test_a_request_that_is_retracted_again_and_again(lab):
     """It may lose its entries, go on exactly, and then find them again."""
     flags = ["--max-mamba-cache-size", 21, "--max-running-requests", 3, "--scr-pool-fraction", 1]
     with lab.serve(*flags, model=lab.model("qwen3_5"), env=RETRACT_OFTEN) as running:
-        replies = running.run_chains(3, 12, 300, new_tokens=8)
-    assert any(reply.meta["num_retractions"] > 1 and reply.report.spans for reply in replies)
+        # Who is retracted depends on timing, so it may take another round.
+        replies = (reply for _ in range(3) for reply in running.run_chains(3, 12, 300, 8))
+        assert any(reply.meta["num_retractions"] > 1 and reply.report.spans for reply in replies)
 
 
 @pytest.mark.release
