@@ -45,7 +45,8 @@ def one_refresh(client: Client, chunk: int, count: int, seed: int) -> list[tuple
     client.timed(old, 1, session_id=session)
     if not (report := client.timed(old[DELETED:], 1, session_id=session).report).spans:
         sys.exit(f"refresh: the edit reused nothing ({report.reason}), so there is no refresh")
-    rows, deadline = [], time.monotonic() + 60 + 10 * sum(costs)
+    rows: list[tuple[float, float]] = []
+    deadline = time.monotonic() + 60 + 10 * sum(costs)
     while time.monotonic() < deadline:
         time.sleep(rng.uniform(0, min(costs)))
         if (before := chunks_done(client, chunk) - first) >= count:
