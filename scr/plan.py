@@ -74,15 +74,16 @@ def make_plan(match: Match, bounds: Bounds, settings: Settings) -> Plan:
 
 
 def resume_plan(match: Match, bounds: Bounds, settings: Settings) -> Plan:
-    """The plan of a retracted request, against the record that it left itself.
+    """The plan of a request whose report describes an earlier prefill of the same prompt.
 
-    It goes on from all of its approximate entries or from none. A mixture with exact ones, which
-    the tree may have gained meanwhile, would not be what its report says.
+    That is a retracted request, or one of several samples. It goes on from all of that prefill's
+    approximate entries or from none. A mixture with exact ones, which the tree may have gained
+    meanwhile, would not be what the report says.
     """
     plan, record = make_plan(match, bounds, settings), match.record
     if not plan.spans:
         return plan
-    whole = len(plan.spans) == 1 and plan.start <= record.exact_len
+    whole = len(plan.spans) == 1 and not match.runs and plan.start <= record.exact_len
     if plan.state:
         whole &= plan.spans[0].end == record.snapshots[plan.state].position
     return plan if whole else Plan(reason=Reason.EVICTED)

@@ -61,8 +61,10 @@ def open_turn(
         key = found.key if found else SessionKey(next(_inferred_ids), *owner)
     session = cache.store.join(key, ticket.issued, fresh=options.exact)
     req.scr_turn = Turn(options.override(cache.settings), session, options.exact, scope=scope)
-    if cache.states and req.sampling_params.n > 1:
-        _share_a_snapshot(req, received)
+    if req.sampling_params.n > 1:
+        req.scr_turn.sample = bool(req.sampling_params.max_new_tokens)
+        if cache.states:
+            _share_a_snapshot(req, received)
     return req
 
 
@@ -73,7 +75,7 @@ def _share_a_snapshot(req: Any, received: Any) -> None:
     keep nothing that would take the place of its record.
     """
     turn, length = req.scr_turn, len(req.origin_input_ids)
-    if req.sampling_params.max_new_tokens:
+    if turn.sample:
         turn.keeps = False
     elif received.mm_inputs is None and length > max(received.logprob_start_len or 0, 1):
         req.origin_input_ids, turn.withheld = req.origin_input_ids[:-1], 1

@@ -89,4 +89,5 @@ def _plan(cache: ScrCache, req: Any, turn: Turn) -> tuple[Plan, Any]:
         expected = min(match.common, record.base, limit) // cache.page_size * cache.page_size
         tree_len = record.base if req.prefix_len >= expected else req.prefix_len
     bounds = Bounds(len(turn.prompt), req.prefix_len, limit, tree_len, cache.max_moves, hybrid)
-    return (resume_plan if turn.report else make_plan)(match, bounds, turn.settings), node
+    choose = resume_plan if turn.report or turn.sample else make_plan
+    return choose(match, bounds, turn.settings), node

@@ -20,6 +20,7 @@ class Turn:
     settings: Settings  # The server's, with the request's options applied.
     session: Session | None
     exact: bool
+    sample: bool = False  # One of `n`, after SGLang has prefilled their prompt once.
     keeps: bool = True  # Whether it leaves a record.
     withheld: int = 0  # Tokens at the prompt's end that it leaves to other requests.
     scope: bytes | None = None  # If the session is inferred: among which requests.

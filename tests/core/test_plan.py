@@ -134,6 +134,13 @@ def test_a_retracted_request_resumes_from_all_its_approximate_entries_or_none(hy
     assert resume(191).reason == "evicted"
 
 
+def test_a_sample_does_not_splice_another_record():
+    match = compare(record_of(OLD), np.array(CUT, dtype=np.int32), 64)
+    bounds = Bounds(len(CUT), 100, len(CUT) - 1, len(OLD), 3)
+    assert make_plan(match, bounds, Settings()).spans
+    assert resume_plan(match, bounds, Settings()).reason == "evicted"
+
+
 def test_the_best_record_wins_and_the_newest_on_a_tie():
     first, twin, side = record_of(OLD), record_of(OLD), record_of(OLD[:50])
     match = best_match([first, twin, side], np.array(CUT, dtype=np.int32), 64, {})

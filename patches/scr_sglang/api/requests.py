@@ -84,13 +84,17 @@ async def _with_report(
             elif report.value is None:  # It ended before its prefill did.
                 report.value = Report(meta.get("prompt_tokens", 0), 0, (), Reason.ABORTED).to_json()
             # A sample that lost the shared entries to eviction made its own, exact prefill.
-            if sent and report.value["approximate_tokens"] and not sent[0]["approximate_tokens"]:
+            if sent and _is_exact(sent[0]) != _is_exact(report.value):
                 own = sent[0]
             value = meta[REPORT_KEY] = own or report.value
             # With `n` above 1, SGLang would count what its own warm-up request computed.
             if "cached_tokens" in meta:
                 meta["cached_tokens"] = value["prefix_tokens"] + value["reused_tokens"]
             yield output
+
+
+def _is_exact(report: dict[str, Any]) -> bool:
+    return not report["approximate_tokens"]
 
 
 def _header(request: Any) -> str | None:
