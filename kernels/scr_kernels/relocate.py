@@ -21,13 +21,14 @@ _TRITON_DTYPES = {
 }
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["spans"])
 def relocate_kernel(
     layer_table: tl.tensor,  # [layers, 5] int64: keys, values, pairs, interleaved, rope
-    tile_table: tl.tensor,  # [tiles, 3] int64: span, first row, the span's end row
+    span_table: tl.tensor,  # [spans, 3] int64: first tile, first row, end row
     sources: tl.tensor,  # [tokens] int64
     targets: tl.tensor,  # [tokens] int64
     turns: tl.tensor,  # [spans, ROPES, 2, PAIR_BLOCK] float32: cosines, then sines
+    spans: tl.tensor,  # int32
     DTYPE: tl.constexpr,
     HEADS: tl.constexpr,
     KEY_SIZE: tl.constexpr,
@@ -41,15 +42,21 @@ def relocate_kernel(
     KEY_BLOCK: tl.constexpr,
     VALUE_BLOCK: tl.constexpr,
 ) -> None:
-    # A row is one head of one token. A program moves ROWS rows of one span in one layer.
-    tile = tile_table + tl.program_id(0) * 3
+    # A row is one head of one token. A program moves a tile: ROWS rows of one span in one layer.
+    tile = tl.program_id(0)
+    span, beyond = tile * 0, spans
+    while span + 1 < beyond:  # Find the last span that starts by this tile.
+        middle = (span + beyond) // 2
+        started = tl.load(span_table + middle * 3) <= tile
+        span, beyond = tl.where(started, middle, span), tl.where(started, beyond, middle)
+    bounds = span_table + span * 3
     layer = layer_table + tl.program_id(1) * 5
     keys = tl.multiple_of(tl.load(layer).to(tl.pointer_type(DTYPE)), 16)
     values = tl.multiple_of(tl.load(layer + 1).to(tl.pointer_type(DTYPE)), 16)
     pairs = tl.multiple_of(tl.load(layer + 2).to(tl.int32), PAIR_MULTIPLE)
 
-    rows = tl.load(tile + 1) + tl.arange(0, ROWS)
-    live = rows < tl.load(tile + 2)
+    rows = tl.load(bounds + 1) + (tile - tl.load(bounds)) * ROWS + tl.arange(0, ROWS)
+    live = rows < tl.load(bounds + 2)
     token, head = rows // HEADS, rows % HEADS
     source = (tl.load(sources + token, mask=live, other=0) * HEADS + head)[:, None]
     target = (tl.load(targets + token, mask=live, other=0) * HEADS + head)[:, None]
@@ -67,7 +74,7 @@ def relocate_kernel(
         tl.store(new + rest, tl.load(old + rest, mask=rest_mask), mask=rest_mask)
 
     pair = tl.arange(0, PAIR_BLOCK)[None, :]
-    turn = turns + (tl.load(tile) * ROPES + tl.load(layer + 4)) * (2 * PAIR_BLOCK)
+    turn = turns + (span * ROPES + tl.load(layer + 4)) * (2 * PAIR_BLOCK)
     cos, sin = tl.load(turn + pair), tl.load(turn + PAIR_BLOCK + pair)
     if tl.load(layer + 3) != 0:
         both = tl.arange(0, 2 * PAIR_BLOCK)[None, :]
@@ -115,7 +122,10 @@ def kernel_constants(layers: KVLayers) -> dict[str, Any]:
 
 
 class TritonRelocator:
-    """Launches the kernel on the current stream, without waiting for the device."""
+    """Launches the kernel on the current stream, without waiting for the device.
+
+    The host's work grows with the spans, and not with their tokens.
+    """
 
     def __init__(self, layers: KVLayers) -> None:
         if any(buffer.data_ptr() % 16 for buffer in (*layers.keys, *layers.values)):
@@ -133,25 +143,21 @@ class TritonRelocator:
         """Write the targets' entries in every layer."""
         if not len(moves.sources):
             return
-        tiles = self._tiles(moves)
-        relocate_kernel[len(tiles), len(self._layer_table)](
+        table, tiles, rows = [], 0, 0
+        for length in moves.lengths:
+            count = length * self._layers.heads
+            table.append((tiles, rows, rows + count))
+            tiles, rows = tiles + triton.cdiv(count, self._constants["ROWS"]), rows + count
+        relocate_kernel[tiles, len(self._layer_table)](
             self._layer_table,
-            self._upload(tiles),
+            self._upload(torch.tensor(table, dtype=torch.int64, device="cpu")),
             moves.sources,
             moves.targets,
             self._upload(rotations(self._frequencies, moves.shifts)),
+            len(table),
             **self._constants,
             num_warps=NUM_WARPS,
         )
-
-    def _tiles(self, moves: Moves) -> torch.Tensor:
-        step = self._constants["ROWS"]
-        rows = torch.tensor(moves.lengths, dtype=torch.int64, device="cpu") * self._layers.heads
-        counts = (rows + step - 1) // step
-        span = torch.repeat_interleave(counts)
-        nth = torch.arange(len(span), device="cpu") - (counts.cumsum(0) - counts)[span]
-        ends = rows.cumsum(0)
-        return torch.stack([span, (ends - rows)[span] + nth * step, ends[span]], dim=1)
 
     def _upload(self, table: torch.Tensor) -> torch.Tensor:
         device = self._layers.device

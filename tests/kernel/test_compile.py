@@ -30,8 +30,9 @@ def test_wide_accesses(architecture, dtype, size, pairs):
     buffer = torch.empty(2, 8, size, dtype=dtype)
     keys, values = (buffer[..., 512:], buffer[..., :512]) if size == 576 else (buffer, buffer)
     constants = kernel_constants(KVLayers([keys], [values], [Rope((1.0,) * pairs)]))
-    pointers = dict.fromkeys(["layer_table", "tile_table", "sources", "targets"], "*i64")
-    signature = {**pointers, "turns": "*fp32", **dict.fromkeys(constants, "constexpr")}
+    pointers = dict.fromkeys(["layer_table", "span_table", "sources", "targets"], "*i64")
+    signature = {**pointers, "turns": "*fp32", "spans": "i32"}
+    signature |= dict.fromkeys(constants, "constexpr")
     source = triton.compiler.ASTSource(relocate_kernel, signature, constants)
     target = GPUTarget("cuda", architecture, 32)
     ptx = triton.compile(source, target, {"num_warps": NUM_WARPS}).asm["ptx"]

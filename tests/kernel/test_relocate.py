@@ -64,6 +64,26 @@ def test_equals_the_twin(geometry, dtype):
         assert torch.equal(values[moves().targets], before.values[layer].float()[moves().sources])
 
 
+@pytest.mark.parametrize("lengths", [[0, 0, 9], [9, 0, 0], [8, 8], [1, 0, 17, 2] * 7])
+def test_each_tile_finds_its_span(lengths):
+    expected, actual = pool("half-split", torch.float32), pool("half-split", torch.float32)
+    move = moves(lengths, range(1, len(lengths) + 1))
+    TorchRelocator(expected)(move)
+    TritonRelocator(actual)(move)
+    torch.testing.assert_close(actual.keys, expected.keys)
+
+
+def test_the_host_sends_as_much_for_long_spans_as_for_short_ones(monkeypatch):
+    sent, upload = [], TritonRelocator._upload
+    monkeypatch.setattr(
+        TritonRelocator, "_upload", lambda self, x: sent.append(x.nbytes) or upload(self, x)
+    )
+    relocate = TritonRelocator(pool("half-split", torch.float32))
+    relocate(moves([1, 1], [3, 4]))
+    relocate(moves([70, 70], [3, 4]))
+    assert sent[:2] == sent[2:] != []
+
+
 @pytest.mark.parametrize("relocator", [TorchRelocator, TritonRelocator])
 def test_a_long_shift_keeps_its_precision(relocator):
     layers, move = pool("half-split", torch.float32), moves([20], [1_000_003])
