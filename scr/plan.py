@@ -17,7 +17,7 @@ MAX_MOVES = {"float32": 10_000, "float16": 128, "bfloat16": 16, "float8_e4m3fn":
 NOWHERE = sys.maxsize
 
 # A chat template may take back this much of a prompt, such as the opening of a reasoning block.
-_RETRACTED_TOKENS = 8
+_TAKEN_BACK_TOKENS = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,7 +103,7 @@ def _continue_from(state: State, match: Match, bounds: Bounds, settings: Setting
         # No edit, so the state must not know text that was taken back, such as a discarded
         # reply. An exact conversation stays exact.
         lenient = state == "prompt" and record.exact_len < seen <= bounds.prompt_len
-        if surplus > (_RETRACTED_TOKENS if lenient else 0):
+        if surplus > (_TAKEN_BACK_TOKENS if lenient else 0):
             return None
     exact_len = plan.exact_len
     if surplus or len(plan.spans) > 1:

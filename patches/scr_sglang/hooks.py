@@ -34,45 +34,49 @@ def table() -> list[Hook]:
         ("tokenizer", f"{tokenizer}._create_tokenized_object", AFTER,
          "api.requests:issue_ticket", "send them to the scheduler, and pick the replica"),
         ("scheduler", f"{scheduler}._create_generation_req", AROUND,
-         "lifecycle:open_turn", "find the session"),
+         "scheduler.lifecycle:open_turn", "find the session"),
         ("scheduler", f"{adder}.add_one_req", AROUND,
-         "admission:add_one_req", "plan, pin the sources, and charge only for the gaps"),
+         "scheduler.admission:add_one_req", "plan, pin the sources, and charge only for the gaps"),
         ("scheduler", f"{adder}.add_chunked_req", AROUND,
-         "admission:add_chunked_req", "charge later chunks only for their gaps"),
+         "scheduler.admission:add_chunked_req", "charge later chunks only for their gaps"),
         ("scheduler", "managers.schedule_batch.ScheduleBatch.prepare_for_extend", AFTER,
-         "splice:shrink", "cut the batch down to its gaps"),
+         "scheduler.shrink:shrink", "cut the batch down to its gaps"),
         ("scheduler", "managers.tp_worker.TpModelWorker.forward_batch_generation", AROUND,
-         "forward:run", "relocate on the forward stream, just before the model runs"),
+         "forward.run:run", "relocate on the forward stream, just before the model runs"),
         ("scheduler", "model_executor.forward_batch_info.ForwardBatch.init_new", AFTER,
-         "forward:set_positions", "give the gaps their own positions"),
+         "forward.run:set_positions", "give the gaps their own positions"),
         ("scheduler",
          "model_executor.runner.prefill_cuda_graph_runner.PrefillCudaGraphRunner.can_run_graph",
-         AROUND, "forward:can_run_graph", "a captured graph knows nothing of gaps"),
+         AROUND, "forward.run:can_run_graph", "a captured graph knows nothing of gaps"),
         ("scheduler",
          f"{parts}.output_streamer.SchedulerOutputStreamer.is_request_level_customized_info_key",
-         AFTER, "lifecycle:is_report_key", "a report belongs to the request, not to a token"),
+         AFTER, "scheduler.lifecycle:is_report_key",
+         "a report belongs to the request, not to a token"),
         ("tokenizer", f"{tokenizer}._wait_one_response", AFTER,
          "api.requests:attach_report", "put the report into the response"),
 
         ("scheduler", f"{scheduler}.init_all_attention_backends", AFTER,
-         "lifecycle:prepare_attention", "check the backend and make room for gaps, before graphs"),
+         "scheduler.lifecycle:prepare_attention",
+         "check the backend and make room for gaps, before graphs"),
         ("scheduler", f"{scheduler}.__init__", AFTER,
-         "lifecycle:start", "run the self-check before the server reports ready"),
+         "scheduler.lifecycle:start", "run the self-check before the server reports ready"),
         ("scheduler", f"{scheduler}.get_init_info", AFTER,
-         "lifecycle:add_settings", "show the settings in /server_info"),
+         "scheduler.lifecycle:add_settings", "show the settings in /server_info"),
         ("scheduler", f"{scheduler}.get_internal_state", AFTER,
-         "lifecycle:add_usage", "show sessions and slots in /server_info"),
+         "scheduler.lifecycle:add_usage", "show sessions and slots in /server_info"),
         ("scheduler", f"{scheduler}.close_session", AROUND,
-         "lifecycle:close_session", "let /close_session free a session"),
+         "scheduler.lifecycle:close_session", "let /close_session free a session"),
         ("scheduler", f"{parts}.weight_updater.SchedulerWeightUpdaterManager._observe_weight_load",
-         BEFORE, "lifecycle:forget_old_weights", "a weight update can skip the cache flush"),
+         BEFORE, "scheduler.lifecycle:forget_old_weights",
+         "a weight update can skip the cache flush"),
         ("scheduler", f"{parts}.pool_stats_observer.SchedulerPoolStatsObserver.session_held_tokens",
-         AFTER, "lifecycle:add_pinned_tokens", "count pinned slots in SGLang's leak check"),
+         AFTER, "scheduler.lifecycle:add_pinned_tokens",
+         "count pinned slots in SGLang's leak check"),
         ("scheduler",
          f"{parts}.pool_stats_observer.SchedulerPoolStatsObserver.session_held_mamba_slots",
-         AFTER, "lifecycle:add_pinned_states", "count pinned snapshots in it too"),
+         AFTER, "scheduler.lifecycle:add_pinned_states", "count pinned snapshots in it too"),
         ("scheduler", f"{scheduler}.maybe_sleep_on_idle", AROUND,
-         "refresh:instead_of_sleep", "refresh a chunk while there is nothing to do"),
+         "scheduler.refresh:instead_of_sleep", "refresh a chunk while there is nothing to do"),
     ]
     # fmt: on
     return [Hook(role, f"sglang.srt.{target}", *rest) for role, target, *rest in rows]
@@ -83,7 +87,7 @@ def attention_table(backend: type) -> list[Hook]:
     name = f"{backend.__module__}.{backend.__qualname__}"
     reason = "attention sees each gap as a sequence of its own"
     return [
-        Hook("scheduler", f"{name}.{method}", AROUND, f"gap_view:{method}", reason)
+        Hook("scheduler", f"{name}.{method}", AROUND, f"forward.gap_view:{method}", reason)
         for method in ("init_forward_metadata", "forward_extend")
     ]
 
@@ -91,7 +95,7 @@ def attention_table(backend: type) -> list[Hook]:
 def mla_table() -> list[Hook]:
     target = "sglang.srt.models.deepseek_v2.DeepseekV2AttentionMLA.dispatch_attn_forward_method"
     reason = "a spliced batch must attend to the pool, where its spans are"
-    return [Hook("scheduler", target, AROUND, "mla:read_the_pool", reason)]
+    return [Hook("scheduler", target, AROUND, "forward.mla:read_the_pool", reason)]
 
 
 def install(hooks: Iterable[Hook]) -> None:

@@ -42,7 +42,7 @@ def _activate(context: Any, server_args: Any, *, role: str, **_: Any) -> None:
     else:
         from sglang.srt.mem_cache import registry
 
-        from scr_sglang.cache import create_cache
+        from scr_sglang.memory.cache import create_cache
 
         if BACKEND not in registry.registered_radix_cache_backends():
             registry.register_radix_cache_backend(BACKEND, create_cache)

@@ -14,7 +14,7 @@ def retract_often():
 
 def refresh_waits_for_a_request():
     """A chunk lasts until the next request has arrived, so that each arrives during one."""
-    from scr_sglang import refresh
+    from scr_sglang.scheduler import refresh
 
     prefill = refresh.prefill
 
@@ -37,26 +37,26 @@ def no_pinned_memory():
 
 
 def wrong_layout():
-    from scr_sglang import rope
+    from scr_sglang.scheduler import rope
 
     right = rope.rope_of
     rope.rope_of = lambda rotary: dataclasses.replace(right(rotary), interleaved=True)
 
 
 def attention_ignores_gaps():
-    from scr_sglang import gap_view
+    from scr_sglang.forward import gap_view
 
     gap_view._view = lambda batch, gaps: batch
 
 
 def snapshots_are_not_copied():
-    from scr_sglang.states import States
+    from scr_sglang.memory.states import States
 
     States.copy = lambda *_: None
 
 
 def _load_instead(choose):
-    from scr_sglang.states import States
+    from scr_sglang.memory.states import States
 
     def load(states, req, turn):
         req.kv.mamba_cow_src_index, turn.state_loaded = choose(states, turn), True

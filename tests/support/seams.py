@@ -20,8 +20,9 @@ def parameters(name):
 
 def describe():
     mode.enter(1)
-    from scr_sglang import cache, compat, hooks
+    from scr_sglang import compat, hooks
     from scr_sglang.cpu import attention
+    from scr_sglang.memory import cache
 
     names = [hook.target for hook in (*hooks.table(), *hooks.mla_table())]
     for subclass in (cache.ScrCache, attention.CpuAttention):

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from scr.flops import FlopModel
 from scr.sessions import SessionStore
-from scr_sglang.turn import Turn
+from scr_sglang.memory.turn import Turn
 
 logger = logging.getLogger(__name__)
 

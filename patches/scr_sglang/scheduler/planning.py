@@ -10,9 +10,9 @@ from scr.plan import Bounds, Plan, make_plan, resume_plan, shortest_run
 from scr.records import best_match
 from scr.report import Reason
 from scr.spans import Span
-from scr_sglang.cache import ScrCache
+from scr_sglang.memory.cache import ScrCache
+from scr_sglang.memory.turn import Turn, tokens_of
 from scr_sglang.support import can_reuse
-from scr_sglang.turn import Turn, tokens_of
 
 
 def plan_and_hold(cache: ScrCache, req: Any, turn: Turn) -> None:

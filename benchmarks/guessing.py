@@ -7,7 +7,7 @@ import time
 import numpy as np
 
 from scr.config import Settings
-from scr.inference import ReplyIndex
+from scr.guessing import ReplyIndex
 from scr.sessions import SessionKey, SessionStore
 from scr.slots import PageLedger
 from scr.spans import Tokens

@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 
 from scr.spans import Gap, Span, gaps_within, spans_within, total_length
 from scr_kernels import Moves
-from scr_sglang.pages import upload
-from scr_sglang.planning import source_slots
-from scr_sglang.turn import Turn, turn_of
+from scr_sglang.memory.pages import upload
+from scr_sglang.memory.turn import Turn, turn_of
+from scr_sglang.scheduler.planning import source_slots
 
 
 @dataclass(eq=False, slots=True)

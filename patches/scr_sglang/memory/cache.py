@@ -22,16 +22,16 @@ from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
 from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 
 from scr.config import Settings
-from scr.inference import ReplyIndex
+from scr.guessing import ReplyIndex
 from scr.sessions import SessionKey, SessionStore
 from scr.slots import NO_PAGES, Pages
 from scr.spans import Tokens
 from scr_kernels import Moves
 from scr_sglang import compat
-from scr_sglang.metrics import Observer
-from scr_sglang.pages import PageTable
-from scr_sglang.states import States
-from scr_sglang.turn import Turn, tokens_of, turn_of
+from scr_sglang.memory.metrics import Observer
+from scr_sglang.memory.pages import PageTable
+from scr_sglang.memory.states import States
+from scr_sglang.memory.turn import Turn, tokens_of, turn_of
 
 
 def create_cache(context: Any) -> Any:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from scr_sglang.forward import current
+from scr_sglang.forward.run import current
 
 
 def read_the_pool(original: Callable[..., Any], attention: Any, forward_batch: Any) -> Any:

@@ -10,10 +10,11 @@ from sglang.srt.runtime_context import get_context
 from scr.flops import FlopModel
 from scr.report import Reason
 from scr.sessions import SessionKey
-from scr_sglang import gap_view, hooks, support
-from scr_sglang.selfcheck import set_up_relocation
+from scr_sglang import hooks, support
+from scr_sglang.forward import gap_view
+from scr_sglang.memory.turn import REPORT_KEY, Turn, tokens_of
+from scr_sglang.scheduler.selfcheck import set_up_relocation
 from scr_sglang.ticket import take_ticket
-from scr_sglang.turn import REPORT_KEY, Turn, tokens_of
 
 _inferred_ids = itertools.count()
 

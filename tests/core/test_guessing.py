@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from scr.config import Settings
-from scr.inference import ReplyIndex
+from scr.guessing import ReplyIndex
 from scr.sessions import SessionKey, SessionStore
 from scr.slots import PageLedger
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from scr.records import Record
 from scr.sessions import SessionKey
-from scr_sglang.inline import prefill
+from scr_sglang.scheduler.inline import prefill
 
 
 def instead_of_sleep(sleep: Callable[[Any], None], scheduler: Any) -> None:

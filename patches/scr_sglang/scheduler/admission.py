@@ -12,9 +12,9 @@ from typing import Any
 from scr.plan import Plan
 from scr.report import Reason
 from scr.spans import reach, spans_within, total_length, without_position
-from scr_sglang.gap_view import MAX_EXTRA_GAPS
-from scr_sglang.planning import let_go, plan_and_hold
-from scr_sglang.turn import REPORT_KEY, Turn, turn_of
+from scr_sglang.forward.gap_view import MAX_EXTRA_GAPS
+from scr_sglang.memory.turn import REPORT_KEY, Turn, turn_of
+from scr_sglang.scheduler.planning import let_go, plan_and_hold
 
 
 def add_one_req(original: Callable[..., Any], adder: Any, req: Any, *args: Any, **kw: Any) -> Any:

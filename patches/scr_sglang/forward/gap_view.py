@@ -12,8 +12,8 @@ import numpy as np
 import torch
 
 from scr_sglang import compat
-from scr_sglang.forward import current
-from scr_sglang.pages import upload
+from scr_sglang.forward.run import current
+from scr_sglang.memory.pages import upload
 
 MAX_EXTRA_GAPS = 256  # Per batch, beyond one for each request.
 

@@ -10,12 +10,12 @@ import torch
 
 from scr.records import Snapshot
 from scr_sglang import compat
-from scr_sglang.pages import PageTable
+from scr_sglang.memory.pages import PageTable
+from scr_sglang.memory.turn import Turn, turn_of
 from scr_sglang.support import UnsupportedError
-from scr_sglang.turn import Turn, turn_of
 
 if TYPE_CHECKING:
-    from scr_sglang.cache import ScrCache
+    from scr_sglang.memory.cache import ScrCache
 
 
 class States:

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from scr_sglang.pages import upload
+from scr_sglang.memory.pages import upload
 
 if TYPE_CHECKING:
-    from scr_sglang.splice import Splice
+    from scr_sglang.scheduler.shrink import Splice
 
 # SGLang's runner rebuilds the batch and drops what was added to it, so this goes by context.
 current: ContextVar[tuple["Splice", Any] | None] = ContextVar("splice and runner", default=None)

@@ -10,9 +10,9 @@ import torch
 from scr.plan import MAX_MOVES
 from scr.spans import Span
 from scr_kernels import KVLayers, Moves, Rope, TorchRelocator, TritonRelocator
-from scr_sglang.inline import prefill
-from scr_sglang.rope import layer_ropes
-from scr_sglang.splice import Splice, cut
+from scr_sglang.scheduler.inline import prefill
+from scr_sglang.scheduler.rope import layer_ropes
+from scr_sglang.scheduler.shrink import Splice, cut
 from scr_sglang.support import UnsupportedError
 
 logger = logging.getLogger(__name__)

@@ -1,0 +1,1 @@
+"""Who holds which slots: the cache backend, and a component for each pool."""

@@ -1,0 +1,1 @@
+"""On the scheduler's thread: a request's arrival, plan, admission and batch."""
