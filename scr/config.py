@@ -65,6 +65,9 @@ class Settings(BaseModel):
     refresh_chunk_tokens: int = Field(
         default=256, ge=1, le=8192, description="most tokens that a refresh computes at a time"
     )
+    prefill_graphs: Literal["on", "off"] = Field(
+        default="on", description="off: a batch with spans never replays a prefill CUDA graph"
+    )
     infer_sessions: bool = Field(
         default=False, description="find sessions of requests without an id, by earlier replies"
     )

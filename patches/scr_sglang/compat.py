@@ -40,10 +40,14 @@ def new_batch(scheduler: Any, reqs: list[Any]) -> Any:
     )
 
 
-def rebind_indices(model_runner: Any, forward_batch: Any) -> None:
-    """Make the batch's cached KV indices follow its sequences."""
-    owner = getattr(model_runner, "runner_ids", None) or model_runner.kv_index_translator
+def rebind_indices(model_runner: Any, forward_batch: Any) -> dict[str, Any]:
+    """Make the batch's cached KV indices follow its sequences. Returns the fields with them."""
+    if hasattr(forward_batch, "iteration_ids"):
+        owner, names = model_runner.runner_ids, ("iteration_ids", "iteration_cols")
+    else:
+        owner, names = model_runner.kv_index_translator, ("kv_loc_plan", "kv_loc_cols")
     owner.bind_own_plan(forward_batch)
+    return {name: getattr(forward_batch, name) for name in names}
 
 
 def shortfall(request: Any, free_tokens: int, free_states: int) -> tuple[int, int]:

@@ -47,7 +47,7 @@ def table() -> list[Hook]:
          "forward.run:set_positions", "give the gaps their own positions"),
         ("scheduler",
          "model_executor.runner.prefill_cuda_graph_runner.PrefillCudaGraphRunner.can_run_graph",
-         AROUND, "forward.run:can_run_graph", "a captured graph knows nothing of gaps"),
+         AROUND, "forward.graphs:can_run_graph", "replay only a graph that was proved with gaps"),
         ("scheduler",
          f"{parts}.output_streamer.SchedulerOutputStreamer.is_request_level_customized_info_key",
          AFTER, "scheduler.lifecycle:is_report_key",

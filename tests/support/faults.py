@@ -37,7 +37,7 @@ def no_pinned_memory():
 
 
 def wrong_layout():
-    from scr_sglang.scheduler import rope
+    from scr_sglang.scheduler.selfcheck import rope
 
     right = rope.rope_of
     rope.rope_of = lambda rotary: dataclasses.replace(right(rotary), interleaved=True)

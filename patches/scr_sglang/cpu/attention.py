@@ -23,6 +23,10 @@ class CpuAttention(TorchNativeAttnBackend):
             raise ValueError("The portable CPU mode does not support attention logit capping.")
         self._rows: list[tuple[torch.Tensor, list[Gap]]] = []
 
+    def get_cpu_graph_seq_len_fill_value(self) -> int:
+        """The length of the rows with which SGLang pads a batch."""
+        return 1
+
     def init_forward_metadata(self, forward_batch: Any) -> None:
         """Find each row's slots, and the positions whose queries attend to them."""
         super().init_forward_metadata(forward_batch)

@@ -5,12 +5,17 @@ attends, so later gaps see earlier ones, as if the spans had been spliced one af
 """
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
+from sglang.srt.model_executor.runner_backend_utils.breakable_cuda_graph.context import (
+    enable_breakable_cuda_graph,
+)
 
+from scr.spans import Gap
 from scr_sglang import compat
 from scr_sglang.forward.run import current
 from scr_sglang.memory.pages import upload
@@ -42,18 +47,13 @@ def make_room(backend: Any) -> None:
 
 
 def init_forward_metadata(original: Callable[..., Any], backend: Any, forward_batch: Any) -> Any:
-    if (context := current.get()) is None:
+    if (running := current.get()) is None:
         return original(backend, forward_batch)
-    splice, model_runner = context
-    splice.view = _view(forward_batch, splice.gaps)
-    compat.rebind_indices(model_runner, splice.view)
-    if getattr(backend, "use_paged", True):
-        return original(backend, splice.view)
-    backend.use_paged = True  # Otherwise FlashInfer attends before it stores.
-    try:
-        return original(backend, splice.view)
-    finally:
-        backend.use_paged = False
+    fields = _gap_fields(forward_batch, running.splice.gaps)
+    view = _laid_over(forward_batch, fields)
+    running.gap_fields.update(fields, **compat.rebind_indices(running.runner, view))
+    with _attending_to_the_pool(backend, running.runner):
+        return original(backend, view)
 
 
 def forward_extend(
@@ -67,12 +67,20 @@ def forward_extend(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    if (context := current.get()) is not None:
-        forward_batch = context[0].view
+    if (running := current.get()) is not None:
+        forward_batch = _laid_over(forward_batch, running.gap_fields)
     return original(backend, q, k, v, layer, forward_batch, *args, **kwargs)
 
 
-def _view(batch: Any, gaps: Any) -> Any:
+def _laid_over(batch: Any, fields: Mapping[str, Any]) -> Any:
+    """A copy for one call: models and graphs change the batch from one layer to the next."""
+    view = copy.copy(batch)
+    vars(view).update(fields)
+    return view
+
+
+def _gap_fields(batch: Any, gaps: Sequence[Sequence[Gap]]) -> dict[str, Any]:
+    """The batch's fields that describe its sequences, with a sequence for each gap."""
     sequences = [(row, *gap) for row, own in enumerate(gaps) for gap in own]
     for row in range(len(gaps), batch.batch_size):
         start = batch.extend_prefix_lens_cpu[row]
@@ -82,19 +90,37 @@ def _view(batch: Any, gaps: Any) -> Any:
     table = np.stack([rows, starts, ends, lengths, lengths.cumsum() - lengths])
     on_device = upload(table, batch.seq_lens.device)
 
-    view = copy.copy(batch)
-    view.batch_size = len(rows)
-    view.req_pool_indices = batch.req_pool_indices[on_device[0]]
+    fields = {
+        "batch_size": len(rows),
+        "req_pool_indices": batch.req_pool_indices[on_device[0]],
+        "extend_prefix_lens_cpu": starts.tolist(),
+        "extend_seq_lens_cpu": lengths.tolist(),
+        "seq_lens_cpu": torch.from_numpy(ends),
+        "seq_lens_sum": int(ends.sum()),
+    }
     if batch.req_pool_indices_cpu is not None:
-        view.req_pool_indices_cpu = batch.req_pool_indices_cpu[torch.from_numpy(rows)]
+        fields["req_pool_indices_cpu"] = batch.req_pool_indices_cpu[torch.from_numpy(rows)]
     names = ("extend_prefix_lens", "seq_lens", "extend_seq_lens", "extend_start_loc")
     for name, values in zip(names, on_device[1:], strict=True):
-        setattr(view, name, values.to(getattr(batch, name).dtype, copy=True))
-    view.extend_prefix_lens_cpu = starts.tolist()
-    view.extend_seq_lens_cpu = lengths.tolist()
-    view.seq_lens_cpu = torch.from_numpy(ends)
-    view.seq_lens_sum = int(ends.sum())
-    return view
+        fields[name] = values.to(getattr(batch, name).dtype, copy=True)
+    return fields
+
+
+@contextmanager
+def _attending_to_the_pool(backend: Any, model_runner: Any) -> Iterator[None]:
+    """FlashInfer's backends may otherwise attend to the new entries before they store them."""
+    if model_runner.use_mla_backend:
+        # In a graph, which these batches never replay, every MLA backend plans the absorbed path.
+        with enable_breakable_cuda_graph():
+            yield
+    elif getattr(backend, "use_paged", True):
+        yield
+    else:
+        backend.use_paged = True
+        try:
+            yield
+        finally:
+            backend.use_paged = False
 
 
 def _tensors(value: Any) -> Iterator[torch.Tensor]:

@@ -9,5 +9,4 @@ from scr_sglang.forward.run import current
 def read_the_pool(original: Callable[..., Any], attention: Any, forward_batch: Any) -> Any:
     """Of SGLang's ways to prefill, only the absorbed one attends to nothing but the pool."""
     method = original(attention, forward_batch)
-    context = current.get()
-    return method if context is None or context[0].moves is None else type(method).MLA
+    return method if current.get() is None else type(method).MLA

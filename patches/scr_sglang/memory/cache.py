@@ -42,6 +42,7 @@ class ScrCache(UnifiedRadixCache):
     # Set by `lifecycle.start`, once the model has proved them.
     relocate: Callable[[Moves], None]
     max_moves: int
+    replays: bool
 
     def __init__(self, params: Any) -> None:
         allocator, requests = params.token_to_kv_pool_allocator, params.req_to_token_pool

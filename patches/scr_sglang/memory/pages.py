@@ -18,6 +18,18 @@ def upload(values: NDArray[Any], device: torch.device | str) -> torch.Tensor:
     return host.pin_memory().to(device, non_blocking=True)
 
 
+def using(work: Callable[[], None], *slots: torch.Tensor) -> Callable[[], None]:
+    """`work`, for the forward stream. `slots` were allocated on the scheduler's."""
+
+    def transfer() -> None:
+        work()
+        for tensor in slots:
+            if tensor.is_cuda:
+                tensor.record_stream(torch.cuda.current_stream())
+
+    return transfer
+
+
 class PageTable:
     def __init__(
         self, allocator: Any, page_size: int, free: Callable[[torch.Tensor], None]

@@ -4,13 +4,15 @@ Every copy runs on the forward stream or with no forward pass in flight, so a sl
 away as soon as the batch that reads it has been prepared.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from scr.records import Snapshot
 from scr_sglang import compat
-from scr_sglang.memory.pages import PageTable
+from scr_sglang.memory.pages import PageTable, using
 from scr_sglang.memory.turn import Turn, turn_of
 from scr_sglang.support import UnsupportedError
 
@@ -41,8 +43,8 @@ class States:
         req.kv.mamba_cow_src_index = self.table.slots(turn.lease.snapshot)
         turn.state_loaded = True
 
-    def snapshot_prompts(self, batch: Any) -> None:
-        """Arrange for `copy` to follow the forward pass that ends the sessions' prompts."""
+    def snapshot_prompts(self, batch: Any) -> list[Callable[[], None]]:
+        """The copy to follow the forward pass that ends the sessions' prompts."""
         taken = []
         for req in batch.reqs:
             turn = turn_of(req)
@@ -52,7 +54,9 @@ class States:
                 taken.append((req.kv.mamba_pool_idx.view(1), slot, turn.snapshots["prompt"]))
         # Making room for one may have evicted another, whose slot must not be written twice.
         if pairs := [(live, slot) for live, slot, snapshot in taken if len(snapshot.pages)]:
-            batch.scr_snapshots = [torch.cat(slots) for slots in zip(*pairs, strict=True)]
+            slots = [torch.cat(slots) for slots in zip(*pairs, strict=True)]
+            return [using(partial(self.copy, *slots), *slots)]
+        return []
 
     def snapshot_reply(self, req: Any, turn: Turn) -> None:
         """Keep the state of a request that ends, unless it ran past the end of its reply."""
@@ -71,9 +75,6 @@ class States:
         turn.snapshots["reply"] = self._add(slot, position)
 
     def copy(self, sources: torch.Tensor, targets: torch.Tensor) -> None:
-        if sources.is_cuda:  # They were allocated on the scheduler's stream.
-            sources.record_stream(torch.cuda.current_stream())
-            targets.record_stream(torch.cuda.current_stream())
         self._pool.mamba_pool.copy_from(sources, targets)
 
     def _allocate(self) -> torch.Tensor | None:

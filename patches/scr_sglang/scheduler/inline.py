@@ -20,6 +20,7 @@ class Prefill:
     req: Any
     slots: torch.Tensor  # Of the tokens that the tree did not have.
     logits: torch.Tensor
+    replayed: bool  # From a prefill graph.
 
 
 @contextmanager
@@ -35,6 +36,7 @@ def prefill(
     req = compat.request_class()("scr-inline", "", array("q", tokens.tolist()), params)
     if owner is not None:
         req.extra_key, req.cache_salt = owner.extra_key, owner.cache_salt
+    req.logprob_start_len = -1  # No prompt logprobs.
     req.init_next_round_input(cache)
     req.lock = cache.lock(req.last_node)
     req.extend_end = len(tokens)
@@ -43,10 +45,12 @@ def prefill(
     slots = batch.out_cache_loc.to(torch.int64, copy=True)
     if change is not None:
         change(batch)
+    # Expert parallelism, for one, needs the token counts that this gathers.
+    batch = scheduler.dp_attn_adapter.maybe_prepare_mlp_sync_batch(batch)
     batch.input_ids = batch.prefill_input_ids_cpu.to(slots.device)
     batch.prefill_input_ids_cpu = None
     # `is_verify` only skips sampling. Fetching the logits waits for the device.
     result = scheduler.tp_worker.forward_batch_generation(batch, is_verify=True)
     logits = result.logits_output.next_token_logits.to("cpu", torch.float32, copy=True)
-    yield Prefill(req, slots, logits)
+    yield Prefill(req, slots, logits, bool(result.can_run_cuda_graph))
     release_kv_cache(req, cache, checkpoint=False)

@@ -1,39 +1,30 @@
 """Cut a prepared prefill batch down to its gaps."""
 
+import dataclasses
 from collections.abc import Sequence
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
-from scr.spans import Gap, Span, gaps_within, spans_within, total_length
+from scr.spans import Span, gaps_within, spans_within, total_length
 from scr_kernels import Moves
-from scr_sglang.memory.pages import upload
+from scr_sglang.forward.splice import Splice
+from scr_sglang.memory.pages import upload, using
 from scr_sglang.memory.turn import Turn, turn_of
 from scr_sglang.scheduler.planning import source_slots
 
 
-@dataclass(eq=False, slots=True)
-class Splice:
-    """What a batch's forward pass does differently. Mixed chunk appends rows that it omits."""
-
-    gaps: Sequence[Sequence[Gap]]  # Per row.
-    positions: NDArray[np.int64]  # Per computed token.
-    moves: Moves | None
-    view: Any = None  # The batch as attention sees it, once it is known.
-
-
 def shrink(_: None, batch: Any) -> None:
-    turns = [turn_of(req) for req in batch.reqs]
-    if any(turn and turn.lease for turn in turns):
-        _take_spans(batch, turns)
-    if batch.tree_cache.states:
-        batch.tree_cache.states.snapshot_prompts(batch)
+    cache, turns = batch.tree_cache, [turn_of(req) for req in batch.reqs]
+    splice = _take_spans(batch, turns) if any(turn and turn.lease for turn in turns) else Splice()
+    after = cache.states.snapshot_prompts(batch) if cache.states else []
+    if splice.gaps or after:
+        batch.scr_splice = dataclasses.replace(splice, after=after, replay=cache.replays)
 
 
-def _take_spans(batch: Any, turns: Sequence[Turn | None]) -> None:
+def _take_spans(batch: Any, turns: Sequence[Turn | None]) -> Splice:
     cache = batch.tree_cache
     spans: list[list[Span]] = [[] for _ in turns]
     sources = []
@@ -50,36 +41,31 @@ def _take_spans(batch: Any, turns: Sequence[Turn | None]) -> None:
             superseded = turn.keeps and turn.lease.match.continues
             cache.store.release_sources(turn.lease, superseded=superseded)
             cache.unlock_sources(turn)
-    if sources:
-        cut(batch, spans, torch.cat(sources))
+    return cut(batch, spans, torch.cat(sources)) if sources else Splice()
 
 
-def cut(batch: Any, spans: Sequence[Sequence[Span]], sources: torch.Tensor) -> None:
+def cut(batch: Any, spans: Sequence[Sequence[Span]], sources: torch.Tensor) -> Splice:
     """Leave `spans`, per row, out of the batch: they will be relocated from `sources`."""
-    rows = list(zip(batch.reqs, spans, strict=True))
-    gaps = [gaps_within(own, req.prefix_len, req.extend_end) for req, own in rows]
-    positions = np.concatenate([np.arange(*gap) for own in gaps for gap in own])
-    computed = np.ones(batch.extend_num_tokens, dtype=np.bool_)
-    offset = 0
-    for req, own in rows:
-        for span in own:
-            computed[offset + span.target - req.prefix_len :][: span.length] = False
-        offset += req.extend_end - req.prefix_len
-
-    slots, kept = batch.out_cache_loc, np.flatnonzero(computed)
+    slots, ids = batch.out_cache_loc, batch.prefill_input_ids_cpu
+    gaps, parts, targets, offset = [], [], [], 0
+    for req, own in zip(batch.reqs, spans, strict=True):
+        origin = offset - req.prefix_len  # Of the row's positions, among the batch's tokens.
+        gaps.append(gaps_within(own, req.prefix_len, req.extend_end))
+        parts += [np.arange(origin + start, origin + end) for start, end in gaps[-1]]
+        targets += [slots[origin + span.target : origin + span.end] for span in own]
+        offset = origin + req.extend_end
     moves = Moves(
         sources.to(torch.int64),
-        slots[upload(np.flatnonzero(~computed), slots.device)].to(torch.int64),
+        torch.cat(targets).to(torch.int64),
         [span.length for own in spans for span in own],
         [span.shift for own in spans for span in own],
     )
-    batch.out_cache_loc = slots[upload(kept, slots.device)]
-    ids = batch.prefill_input_ids_cpu
+    kept = np.concatenate(parts)
+    on_device = upload(kept, slots.device)
+    batch.out_cache_loc = slots[on_device]
     batch.prefill_input_ids_cpu = ids[: len(kept)].copy_(ids[torch.from_numpy(kept)])  # Pinned.
     if batch.replace_positions is not None:
-        batch.replace_positions = upload(computed.cumsum() - 1, slots.device)[
-            batch.replace_positions
-        ]
+        batch.replace_positions = torch.searchsorted(on_device, batch.replace_positions)
 
     reused = [total_length(own) for own in spans]
     batch.extend_num_tokens = len(kept)
@@ -92,4 +78,6 @@ def cut(batch: Any, spans: Sequence[Sequence[Span]], sources: torch.Tensor) -> N
         rows_tracked = zip(batch.mamba_prefill_track_mask_cpu, reused, strict=True)
         batch.mamba_prefill_track_mask_cpu = [mask and not r for mask, r in rows_tracked]
         batch.mamba_track_mask = upload(np.array(batch.mamba_prefill_track_mask_cpu), slots.device)
-    batch.scr_splice = Splice(gaps, positions, moves)
+    positions = np.concatenate([np.arange(*gap) for own in gaps for gap in own])
+    relocate = partial(batch.tree_cache.relocate, moves)
+    return Splice(gaps, positions, before=[using(relocate, moves.sources, moves.targets)])

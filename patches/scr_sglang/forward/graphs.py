@@ -1,0 +1,23 @@
+"""Prefill graphs. The `breakable` kind runs attention eagerly between its captured parts, with
+the live positions, so gaps fit into it. The others capture attention, and know nothing of gaps.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from scr_sglang.forward.run import current
+
+
+def fit_gaps(model_runner: Any) -> bool:
+    """Whether the model has a prefill graph that a batch with gaps could replay."""
+    graphs = model_runner.prefill_cuda_graph_runner
+    return (
+        getattr(graphs, "prefill_backend_name", None) == "breakable"
+        and not graphs.use_captured_attn_metadata
+        and not model_runner.use_mla_backend
+    )
+
+
+def can_run_graph(original: Callable[..., bool], *args: Any, **kwargs: Any) -> bool:
+    running = current.get()
+    return (running is None or running.splice.replay) and original(*args, **kwargs)

@@ -1,0 +1,25 @@
+"""What a batch's forward pass does differently."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from scr.spans import Gap
+
+Transfer = Callable[[], None]  # Moves entries or states on the current stream, without waiting.
+
+
+@dataclass(frozen=True, slots=True)
+class Splice:
+    """It is `batch.scr_splice` until the batch's prefill has run.
+
+    `gaps` is empty if no row has a span. Mixed chunk appends rows that it omits.
+    """
+
+    gaps: Sequence[Sequence[Gap]] = ()  # Per row.
+    positions: NDArray[np.int64] = field(default_factory=lambda: np.empty(0, dtype=np.int64))
+    before: Sequence[Transfer] = ()  # The pools' transfers, on either side of the pass.
+    after: Sequence[Transfer] = ()
+    replay: bool = False  # Whether it may replay a prefill graph.

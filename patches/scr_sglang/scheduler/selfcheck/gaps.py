@@ -1,0 +1,143 @@
+"""One pass over several gaps must equal SGLang's ordinary passes over one gap after another.
+
+Kernels sum in another order for other shapes, and an MoE may then pick other experts. So the
+tolerance follows the noise: how far ordinary passes over a whole prompt, and over its pieces,
+are from each other. Each layer has its own. Noise grows with depth, while a wrong position
+shows in the first layer's keys and a wrong gap in the second layer.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import torch
+
+from scr.spans import Gap, Span
+from scr_kernels import Moves
+from scr_sglang.scheduler.inline import prefill
+from scr_sglang.scheduler.selfcheck.probe import Probe, SelfCheckError, errors, read
+from scr_sglang.scheduler.shrink import cut
+
+PROMPT_TOKENS = 96
+_EDGES = (0, 5, 24, 40, 59, 66, 89, PROMPT_TOKENS)
+_PIECES = list(pairwise(_EDGES))
+_GAPS = _PIECES[::2]
+_SPANS = [Span(start, start, end - start) for start, end in _PIECES[1::2]]
+_MARGIN = 4  # The tolerance, in multiples of the noise.
+_BLIND = 0.5  # With so wide a tolerance in the first layer, a wrong position could pass.
+
+
+@dataclass(frozen=True, slots=True)
+class _Result:
+    keys: torch.Tensor  # [layers, tokens, elements], as are the values
+    values: torch.Tensor
+    logits: torch.Tensor
+
+    def errors(self, expected: "_Result") -> torch.Tensor:
+        """`[layers, keys and values, tokens]`."""
+        pairs = (self.keys, expected.keys), (self.values, expected.values)
+        return torch.stack([errors(*pair) for pair in pairs], dim=1)
+
+
+class GapCheck:
+    """`scratch` holds a prompt's entries between passes, and a state slot a hybrid's state."""
+
+    def __init__(self, probe: Probe, scratch: torch.Tensor) -> None:
+        self._probe, self._scratch = probe, scratch
+        self._cache, self._prompt = probe.scheduler.tree_cache, probe.prompt(PROMPT_TOKENS)
+        self._states = self._cache.states
+        self._state = self._states.allocator.alloc(1) if self._states else None
+        self._name = "gap and state" if self._states else "gap"
+
+        whole = self._one_after_another([(0, PROMPT_TOKENS)])
+        pieces = self._one_after_another(_PIECES)
+        noise = pieces.errors(whole)
+        self.noise = float(_typical(noise).max())
+        depth = torch.arange(1, len(noise) + 1, device="cpu")[:, None]
+        floor = (probe.rounding * depth.clamp(max=4)).clamp(1e-3, 0.25)
+        self._tolerances = torch.maximum(floor, _MARGIN * _typical(noise))
+        # Logits are a single token's, and that may be the noisiest.
+        worst = max(float(noise[-1].max()), float(errors(pieces.logits, whole.logits)))
+        self._logit_tolerance = max(float(floor.max()), _MARGIN * worst)
+        if (first := float(self._tolerances[0].max())) > _BLIND:
+            what = "two of SGLang's ordinary prefills are"
+            raise SelfCheckError(self._name, what, first / _MARGIN, _BLIND / _MARGIN)
+        self._expected = self._one_after_another(_GAPS)
+
+    def eager(self) -> float:
+        """The largest error."""
+        result, _ = self._spliced(replay=False)
+        error = self._compare(result)
+        self._expected = result
+        return error
+
+    def replayed(self) -> bool:
+        """Hold a graph's pass against the eager one. False if SGLang replayed no graph."""
+        result, replayed = self._spliced(replay=True)
+        self._compare(result)
+        return replayed
+
+    def close(self) -> None:
+        if self._states:
+            self._states.allocator.free(self._state)
+
+    def _one_after_another(self, gaps: Sequence[Gap]) -> _Result:
+        """Each gap is a plain prefix hit, which passes none of the plugin's forward hooks."""
+        for start, end in gaps:
+            change = partial(self._hit_prefix, start) if start else None
+            with prefill(self._probe.scheduler, self._prompt[:end], change) as done:
+                targets = self._scratch[start:end]
+                self._cache.relocate(Moves(done.slots[start:], targets, [end - start], [0]))
+                if self._states:
+                    pool = self._probe.runner.req_to_token_pool.mamba_pool
+                    pool.copy_from(done.req.kv.mamba_pool_idx.view(1), self._state)
+        return self._read(self._scratch, done.logits)
+
+    def _hit_prefix(self, length: int, batch: Any) -> None:
+        splice = cut(batch, [[Span(0, 0, length)]], self._scratch[:length])
+        batch.scr_splice = dataclasses.replace(splice, gaps=())
+        self._continue_state(batch)
+
+    def _spliced(self, *, replay: bool) -> tuple[_Result, bool]:
+        spans = _SPANS
+        if self._states:  # A snapshot is loaded at the first span, so the pass begins there.
+            spans = [Span(0, 0, _SPANS[0].end), *_SPANS[1:]]
+            with prefill(self._probe.scheduler, self._prompt[: _SPANS[0].target]) as head:
+                self._states.copy(head.req.kv.mamba_pool_idx.view(1), self._state)
+
+        def change(batch: Any) -> None:
+            self._probe.poison(batch.out_cache_loc)
+            sources = torch.cat([self._scratch[span.source : span.source_end] for span in spans])
+            batch.scr_splice = dataclasses.replace(cut(batch, [spans], sources), replay=replay)
+            self._continue_state(batch)
+
+        with prefill(self._probe.scheduler, self._prompt, change) as done:
+            return self._read(done.slots, done.logits), done.replayed
+
+    def _continue_state(self, batch: Any) -> None:
+        if self._states:
+            batch.reqs[0].kv.mamba_cow_src_index = self._state
+            batch._collect_deferred_mamba_cow_and_clear(batch.reqs)
+
+    def _read(self, slots: torch.Tensor, logits: torch.Tensor) -> _Result:
+        return _Result(read(self._probe.keys, slots), read(self._probe.values, slots), logits)
+
+    def _compare(self, result: _Result) -> float:
+        found = _typical(result.errors(self._expected))
+        for layer, part in (found > self._tolerances).nonzero().tolist():
+            what = f"layer {self._probe.layers[layer]}'s {('keys', 'values')[part]} are"
+            tolerance = float(self._tolerances[layer, part])
+            raise SelfCheckError(self._name, what, float(found[layer, part]), tolerance)
+        error = float(errors(result.logits, self._expected.logits))
+        if error > self._logit_tolerance:
+            raise SelfCheckError(self._name, "the logits are", error, self._logit_tolerance)
+        return max(error, float(found.max()))
+
+
+def _typical(by_token: torch.Tensor) -> torch.Tensor:
+    """The median error in the worst piece: a fault takes a whole gap, another expert one token."""
+    medians = [by_token[..., start:end].median(dim=-1).values for start, end in _PIECES]
+    return torch.stack(medians).amax(dim=0)

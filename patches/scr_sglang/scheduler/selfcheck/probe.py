@@ -1,0 +1,73 @@
+"""What the self-checks share: a prompt, the pool's entries, and how far two of them differ."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from scr.plan import MAX_MOVES
+from scr.spans import Tokens
+from scr_sglang.support import UnsupportedError
+
+_POISON = 100.0
+
+
+class SelfCheckError(RuntimeError):
+    def __init__(self, check: str, what: str, error: float, tolerance: float) -> None:
+        self.finding = f"{what} off by {error:.3g} (relative; {tolerance:.3g} is allowed)"
+        super().__init__(
+            f"Suffix Cache Reuse failed its {check} self-check: {self.finding}. Try another "
+            "--attention-backend or --kv-cache-dtype, or serve this model without Suffix Cache "
+            "Reuse."
+        )
+
+
+class Probe:
+    """Per attention layer, `keys` is the part of an entry that may turn and `values` the rest."""
+
+    def __init__(self, scheduler: Any) -> None:
+        self.scheduler = scheduler
+        self.runner = scheduler.tp_worker.model_runner
+        pool = self.runner.token_to_kv_pool
+        self.layers = list(getattr(pool, "full_attention_layer_id_mapping", ())) or list(
+            range(pool.start_layer, pool.start_layer + pool.layer_num)
+        )
+        entries = [pool.get_key_buffer(layer) for layer in self.layers]
+        if latent := getattr(pool, "kv_lora_rank", None):
+            self.keys = [entry[..., latent:] for entry in entries]
+            self.values = [entry[..., :latent] for entry in entries]
+        else:
+            self.keys = entries
+            self.values = [pool.get_value_buffer(layer) for layer in self.layers]
+        self.dtype = str(entries[0].dtype).removeprefix("torch.")
+        if self.dtype not in MAX_MOVES:
+            way_out = "set --kv-cache-dtype auto or fp8_e4m3"
+            raise UnsupportedError(f"a {self.dtype} KV cache", way_out)
+        eps = torch.finfo(entries[0].dtype).eps
+        self.rounding: float = max(eps, 4 * torch.finfo(self.runner.dtype).eps)
+
+    def prompt(self, length: int) -> Tokens:
+        vocabulary = self.scheduler.model_config.vocab_size
+        return np.random.default_rng(0).integers(0, vocabulary // 2, length, dtype=np.int32)
+
+    def poison(self, slots: torch.Tensor) -> None:
+        for buffer in (*self.keys, *self.values):
+            poison = torch.full(buffer[0].shape, _POISON, device=buffer.device)
+            _bytes(buffer)[slots] = _bytes(poison.to(buffer.dtype))
+
+
+def read(buffers: Sequence[torch.Tensor], slots: torch.Tensor) -> torch.Tensor:
+    """`[layers, slots, elements]`, in float32 on the host."""
+    layers = [_bytes(buffer)[slots].view(buffer.dtype).float().flatten(1) for buffer in buffers]
+    return torch.stack(layers).cpu()
+
+
+def errors(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+    """The relative error of each vector along the last dimension."""
+    error = (actual - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-12)
+    return error.nan_to_num(nan=torch.inf)
+
+
+def _bytes(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.view(torch.uint8)  # fp8 tensors cannot be indexed on every device.
