@@ -6,7 +6,12 @@ FROM lmsysorg/sglang:${SGLANG_TAG}
 
 COPY . /opt/sglang-scr
 WORKDIR /opt/sglang-scr
-RUN python3 -m pip install --no-cache-dir ".[bench]"
+# Resolving SGLang's own requirements again would replace the image's torch and NCCL.
+RUN python3 -c "import tomllib; p = tomllib.load(open('pyproject.toml', 'rb'))['project']; \
+print(*(r for r in p['dependencies'] + p['optional-dependencies']['bench'] \
+if not r.startswith('sglang')), sep='\n')" > /tmp/requirements.txt \
+    && python3 -m pip install --no-cache-dir --requirement /tmp/requirements.txt \
+    && python3 -m pip install --no-cache-dir --no-deps .
 
 EXPOSE 30000
 # SGLang's flags may follow; the first word may be the model.

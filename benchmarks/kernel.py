@@ -36,7 +36,8 @@ def seconds(work: Callable[[], object], repeats: int) -> float:
     return statistics.median(times[1:])
 
 
-def measure(name: str, tokens: int, dtype: torch.dtype, device: str) -> str:
+def measure(name: str, tokens: int, dtype: torch.dtype, device: str) -> dict[str, float]:
+    """Seconds for a copy and for each relocator that runs at speed, and the `bytes` moved."""
     layers, heads, size, rotary = SHAPES[name]
     pool = torch.ones(2 * layers, 2 * tokens, heads, size, dtype=dtype, device=device)
     rope = Rope(tuple((1e6 ** -(torch.arange(0, rotary, 2) / rotary)).tolist()))
@@ -46,14 +47,22 @@ def measure(name: str, tokens: int, dtype: torch.dtype, device: str) -> str:
     halves = pool.flatten().chunk(2)
 
     repeats = 20 if device == "cuda" else 5
-    copy = seconds(partial(halves[0].copy_, halves[1]), repeats)
-    line = f"{name:13} {tokens:6} tokens  copy {copy * 1e3:8.3f} ms"
-    line += f" ({2 * halves[0].nbytes / copy / 1e9:5.0f} GB/s)"
-    for label, relocator in (("PyTorch", TorchRelocator), ("Triton", TritonRelocator)):
-        if device == "cuda" or relocator is TorchRelocator:
-            taken = seconds(partial(relocator(kv), moves), repeats)
-            line += f"  {label} {taken * 1e3:8.3f} ms ({taken / copy:5.2f}x copy)"
-    return line
+    works: dict[str, Callable[[], object]] = {
+        "copy": partial(halves[0].copy_, halves[1]),
+        "PyTorch": partial(TorchRelocator(kv), moves),
+    }
+    if device == "cuda":
+        works["Triton"] = partial(TritonRelocator(kv), moves)
+    return {"bytes": halves[0].nbytes} | {k: seconds(work, repeats) for k, work in works.items()}
+
+
+def describe(taken: dict[str, float]) -> str:
+    copy = taken["copy"]
+    return f"copy {copy * 1e3:8.3f} ms ({2 * taken['bytes'] / copy / 1e9:5.0f} GB/s)" + "".join(
+        f"  {label} {taken[label] * 1e3:8.3f} ms ({copy / taken[label]:4.0%} of its bandwidth)"
+        for label in ("PyTorch", "Triton")
+        if label in taken
+    )
 
 
 def main() -> None:
@@ -71,7 +80,8 @@ def main() -> None:
         print("No GPU, so the Triton kernel is not timed.")
     for name in SHAPES:
         for tokens in args.tokens:
-            print(measure(name, max(tokens // 4, 1) * 4, getattr(torch, args.dtype), device))
+            taken = measure(name, max(tokens // 4, 1) * 4, getattr(torch, args.dtype), device)
+            print(f"{name:13} {tokens:6} tokens  {describe(taken)}")
 
 
 if __name__ == "__main__":

@@ -5,6 +5,8 @@ Flags after `--` go to the server that this starts.
 
 import argparse
 import sys
+import tempfile
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -16,17 +18,17 @@ from rich.progress import Progress
 
 from scr.config import DEFAULT_MODEL, InvalidInputError
 from scr.flops import FlopModel
-from scrbench import arms, comparison, results, server, workloads
+from scrbench import arms, comparison, results, server, shapes, workloads
 from scrbench.client import Client, RequestError
 
 GPU_MODEL = "Qwen/Qwen3-4B-Instruct-2507"  # Its context holds the reference edit.
-DEFAULT_WORKLOADS = ["reference", "sweep", "several", "append", "agent"]
 
 
-def parse_arguments() -> argparse.Namespace:
+def parse_arguments(argv: Sequence[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--model", help=f"default: {GPU_MODEL} on a GPU, else {DEFAULT_MODEL}")
+    add("--shape", choices=shapes.SHAPES, help="a model of these sizes, with dummy weights")
     add("--url", help="use this running `scr serve`; an API key is read from SGLANG_API_KEY")
     add("--scale", type=float, help="of all sizes; default: 1 on a GPU if it fits, else 1/16")
     add("--trace", metavar="FILE", help="chat requests, as `scr replay` reads them")
@@ -34,18 +36,27 @@ def parse_arguments() -> argparse.Namespace:
         "--workloads",
         nargs="+",
         choices=workloads.NAMES,
-        help="default: the trace, or the first five",
+        help="default: the trace, or the first six",
     )
     add("--concurrency", type=int, default=1, help="sessions at once (default 1)")
+    add(
+        "--reply-tokens",
+        type=int,
+        default=workloads.REPLY_TOKENS,
+        help="of each reply in the workload `agent` (default %(default)s)",
+    )
     add("--repeats", type=int, default=3, help="repetitions of each workload (default 3)")
     add("--no-floor", action="store_true", help="leave out the floor arm")
     add("--llama-server", metavar="PROGRAM", help="add an arm for llama.cpp with --cache-reuse")
     add("--out", type=Path, default=Path("results/scr_vs_prefix"), help="writes OUT.json, OUT.png")
     add("server_flags", nargs="*", help=argparse.SUPPRESS)
-    args = parser.parse_args()
-    args.workloads = args.workloads or (["trace"] if args.trace else DEFAULT_WORKLOADS)
-    if min(args.concurrency, args.repeats) < 1 or (args.scale is not None and not args.scale > 0):
-        parser.error("--concurrency, --repeats and --scale must be positive")
+    args = parser.parse_args(argv)
+    args.workloads = args.workloads or (["trace"] if args.trace else workloads.DEFAULTS)
+    counts = args.concurrency, args.repeats, args.reply_tokens
+    if min(counts) < 1 or (args.scale is not None and not args.scale > 0):
+        parser.error("--concurrency, --repeats, --reply-tokens and --scale must be positive")
+    if args.shape and (args.model or args.url or args.llama_server):
+        parser.error("--shape takes the place of --model and --url, and gives llama.cpp no weights")
     if ("trace" in args.workloads) != bool(args.trace):
         parser.error("--trace and the workload `trace` go together")
     if args.llama_server and args.concurrency > 1:
@@ -65,14 +76,17 @@ def fitting_scale(info: dict[str, Any], sessions: int) -> float:
     return float(1 / 16 if info["device"] == "cpu" else min(1, room / longest))
 
 
-def measure(args: argparse.Namespace, stack: ExitStack, console: Console) -> None:
-    model = args.model or (None if args.url else fitting_model())
+def measure(args: argparse.Namespace, stack: ExitStack, console: Console) -> comparison.Results:
+    model, flags = args.model or (None if args.url else fitting_model()), args.server_flags
+    if args.shape:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        model, flags = str(shapes.write(args.shape, folder)), [*shapes.FLAGS, *flags]
     # Before the start, so that a bad trace is refused at once.
     trace = workloads.from_trace(args.trace, model) if args.trace and model else None
     url = args.url
     if url is None:
-        console.print(f"Starting a server for {model}.")
-        url = stack.enter_context(server.running(["--model-path", model, *args.server_flags])).url
+        console.print(f"Starting a server for {args.shape or model}.")
+        url = stack.enter_context(server.running(["--model-path", model, *flags])).url
     client = Client(url)
     info = client.info()
     if "scr" not in info:
@@ -85,7 +99,7 @@ def measure(args: argparse.Namespace, stack: ExitStack, console: Console) -> Non
             scripts = trace or workloads.from_trace(args.trace, model)
             chosen.append(workloads.Workload(name, lambda _, own=scripts: own))  # type: ignore[misc]
         else:
-            chosen += workloads.synthetic(name, scale, args.concurrency)
+            chosen += workloads.synthetic(name, scale, args.concurrency, args.reply_tokens)
     longest = max(len(p) for w in chosen for s in w.scripts(0) for p in (s.before, *s.turns))
     if longest + 8 > info["max_req_input_len"]:
         limit = info["max_req_input_len"]
@@ -116,8 +130,13 @@ def measure(args: argparse.Namespace, stack: ExitStack, console: Console) -> Non
                     runs[arm.name].append(run)
                     progress.advance(task)
             summary[workload.name] = {a: comparison.summarise(r, flops) for a, r in runs.items()}
-            console.print(comparison.verdict(workload.name, summary[workload.name]))
+            console.print(
+                comparison.verdict(workload.name, summary[workload.name], workload.new_tokens)
+            )
 
+    for name, ratio in comparison.over_append(summary).items():
+        console.print(f"{name}: SCR's first token takes {ratio:.2f}x an append's")
+    model = f"{args.shape} (dummy weights)" if args.shape else model
     where = f"{info['device']} at {url}" if args.url else results.hardware()
     console.print(comparison.table(summary))
     setting = {"model": model, "hardware": where, "sglang": info["version"], "scale": scale}
@@ -125,6 +144,7 @@ def measure(args: argparse.Namespace, stack: ExitStack, console: Console) -> Non
     title = f"{model}, {where}; scale {scale:.4g}, concurrency {args.concurrency}"
     comparison.plot(summary, title, Path(f"{args.out}.png"))
     console.print(f"{title}\nWrote {args.out}.json and {args.out}.png.")
+    return summary
 
 
 def main() -> None:

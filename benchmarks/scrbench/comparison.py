@@ -2,6 +2,7 @@
 
 import statistics
 from collections import Counter
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -57,16 +58,29 @@ def table(results: Results) -> Table:
     return out
 
 
-def verdict(workload: str, arms: dict[str, dict[str, Any]]) -> str:
-    def ratio(figure: str, above: str, below: str) -> float:
-        return float(arms[above][figure]["median"] / arms[below][figure]["median"])
+def arm_ratio(arms: dict[str, dict[str, Any]], figure: str, above: str, below: str) -> float:
+    return float(arms[above][figure]["median"] / arms[below][figure]["median"])
 
-    time = "first_token_seconds"
+
+def over_append(results: Results) -> dict[str, float]:
+    """By small edit: SCR's time to the first token, over that of an append of as many tokens."""
+    return {
+        name: arms["SCR"]["first_token_seconds"]["median"]
+        / results[name.replace("edit", "append")]["prefix cache"]["first_token_seconds"]["median"]
+        for name, arms in results.items()
+        if name.startswith("edit ")
+    }
+
+
+def verdict(workload: str, arms: dict[str, dict[str, Any]], reply_tokens: int) -> str:
+    ratio, time = partial(arm_ratio, arms), "first_token_seconds"
+    throughput = ratio("requests_per_second", "SCR", "prefix cache")
+    replies = f"; throughput {throughput:.2f}x with replies of {reply_tokens} tokens"
     floor = f" ({ratio(time, 'SCR', 'floor'):.2f}x the floor)" if "floor" in arms else ""
     return (
         f"{workload}: SCR computes {ratio('computed_tokens', 'SCR', 'prefix cache'):.1%} of the "
-        f"tokens; first token {ratio(time, 'prefix cache', 'SCR'):.1f}x sooner{floor}; "
-        f"throughput {ratio('requests_per_second', 'SCR', 'prefix cache'):.2f}x"
+        f"tokens; first token {ratio(time, 'prefix cache', 'SCR'):.1f}x sooner{floor}"
+        f"{replies if reply_tokens > 1 else ''}"
     )
 
 

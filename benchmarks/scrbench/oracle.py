@@ -18,6 +18,9 @@ from transformers import AutoModelForCausalLM, DynamicCache
 from scr.spans import Span
 from scrbench.client import Reply
 
+# On a logprob. GPU kernels take no float32, and float16 rounds by about this much.
+TOLERANCES = {"float32": 1e-3, "float16": 5e-2}
+
 # By attention layer: its two cached tensors, each [1, heads, tokens, size].
 Entries = dict[int, tuple[torch.Tensor, torch.Tensor]]
 State = dict[int, Any]  # By linear-attention layer: Transformers' cache of it.

@@ -11,7 +11,10 @@ from scr.replay.render import Renderer
 from scrbench.edits import Editor
 
 A, B, B_NEW, C = 10_000, 20_000, 2_000, 60_000
-NAMES = ("reference", "sweep", "several", "append", "agent", "deletion", "insertion", "trace")
+REPLY_TOKENS = 256
+SMALL = [(tokens, context) for context in (2048, 8192, 32768) for tokens in (16, 64)]
+DEFAULTS = ("reference", "sweep", "several", "append", "small", "agent")
+NAMES = (*DEFAULTS, "deletion", "insertion", "trace")
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,7 +32,9 @@ class Workload:
     new_tokens: int = 1
 
 
-def synthetic(name: str, scale: float, sessions: int) -> list[Workload]:
+def synthetic(
+    name: str, scale: float, sessions: int, reply_tokens: int = REPLY_TOKENS
+) -> list[Workload]:
     def size(tokens: int) -> int:
         return max(round(tokens * scale), 1)
 
@@ -49,6 +54,11 @@ def synthetic(name: str, scale: float, sessions: int) -> list[Workload]:
     def append(old: Editor, new: Editor, repeat: int) -> Script:
         context, more = old.text(size(30_000)), new.text(3 * size(B_NEW))
         return Script(context, [context + more[: n * size(B_NEW)] for n in (1, 2, 3)])
+
+    def small(tokens: int, context: int, edit: bool, old: Editor, new: Editor, _: int) -> Script:
+        before = old.text(context)
+        start, end = (context // 2, context // 2 + 8) if edit else (context, context)
+        return Script(before, [before[:start] + new.text(tokens) + before[end:]])
 
     def agent(old: Editor, new: Editor, repeat: int) -> Script:
         """A full context: each turn drops the oldest step and adds one."""
@@ -73,6 +83,14 @@ def synthetic(name: str, scale: float, sessions: int) -> list[Workload]:
             workload(f"sweep C={size(c)}", partial(edit, B, B_NEW, c))
             for c in (C // 8, C // 4, C // 2)
         ]
+    if name == "small":  # The change keeps its size at any scale.
+        return [
+            workload(
+                f"{kind} {tokens} in {context}", partial(small, tokens, context, kind == "edit")
+            )
+            for tokens, context in dict.fromkeys((n, max(size(c), 256)) for n, c in SMALL)
+            for kind in ("edit", "append")
+        ]
     makers: dict[str, Callable[..., Script]] = {
         "reference": partial(edit, B, B_NEW, C),
         "deletion": partial(edit, B, 0, C),
@@ -81,7 +99,7 @@ def synthetic(name: str, scale: float, sessions: int) -> list[Workload]:
         "append": append,
         "agent": agent,
     }
-    return [workload(name, makers[name], 4 if name == "agent" else 1)]
+    return [workload(name, makers[name], reply_tokens if name == "agent" else 1)]
 
 
 def from_trace(path: str, model: str) -> list[Script]:

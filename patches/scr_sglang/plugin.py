@@ -32,7 +32,7 @@ def _activate(context: Any, server_args: Any, *, role: str, **_: Any) -> None:
     from scr_sglang import hooks, support
 
     Settings.from_env()
-    support.check_flags(context.resolved_server_args_dict())
+    support.check_launch(context)
     hooks.install(hook for hook in hooks.table() if hook.role == role)
     if role == "tokenizer":
         from scr_sglang.api.middleware import install_middleware

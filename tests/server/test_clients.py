@@ -11,6 +11,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 from support.servers import ROOT
 
+from scrbench import shapes
 from scrbench.ledger import bash
 
 SCR = [sys.executable, "-m", "scr"]
@@ -112,6 +113,29 @@ def test_scr_vs_prefix(benchmark):
     arms = benchmark("scr_vs_prefix", "--scale 0.01 --repeats 1 --workloads reference")["reference"]
     computed = {name: arm["computed_tokens"]["median"] for name, arm in arms.items()}
     assert computed == {"prefix cache": 620, "SCR": 84, "floor": 84}
+
+
+@pytest.mark.cpu_only
+def test_a_real_trace_through_the_triton_kernel(lab, traces, tmp_path):
+    script, trace = ROOT / "benchmarks" / "scr_vs_prefix.py", traces / "swe-agent.jsonl"
+    with lab.serve("--max-total-tokens", 65536, interpret=True) as running:
+        assert "relocating with TritonRelocator" in running.server.output()
+        flags = ["--trace", trace, "--repeats", 1, "--no-floor", "--out", tmp_path / "out"]
+        output(sys.executable, script, "--url", running.server.url, *flags)
+    arms = json.loads((tmp_path / "out.json").read_text())["results"]["trace"]
+    computed = {name: arm["computed_tokens"]["median"] for name, arm in arms.items()}
+    assert computed["SCR"] <= 0.36 * computed["prefix cache"]
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("shape", shapes.SHAPES)
+def test_a_shape_with_fewer_and_narrower_layers(lab, editor, tmp_path, shape):
+    small = {"num_hidden_layers": 4, "hidden_size": 64, "intermediate_size": 64}
+    flags = [*shapes.FLAGS, "--json-model-override-args", json.dumps(small)]
+    with lab.serve(*flags, model=shapes.write(shape, tmp_path)) as running:
+        old = editor.text(200)
+        running.client.generate(old, 1, session_id="a")
+        assert running.client.generate(old[20:], 1, session_id="a").report.spans
 
 
 def test_fidelity(benchmark):

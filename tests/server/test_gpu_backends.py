@@ -5,6 +5,34 @@ import pytest
 pytestmark = [pytest.mark.release, pytest.mark.cpu_only]
 
 
+def serve(lab, backend, page_size, family):
+    flags = ["--prefill-attention-backend", "torch_native", "--page-size", page_size]
+    flags += ["--decode-attention-backend", "scr_cpu", "--chunked-prefill-size", 256]
+    flags += ["--max-running-requests", 2, "--context-length", 2048, "--skip-server-warmup"]
+    env = {"TEST_PATCH": "support.gpu_kernels:install", "TEST_BACKEND": backend}
+    return lab.serve(*flags, model=lab.model(family), env=env, interpret=True)
+
+
+@pytest.mark.parametrize(
+    ("backend", "page_size", "class_name"),
+    [
+        ("fa3", 1, "FlashAttentionBackend"),
+        ("flashinfer", 1, "FlashInferMLAAttnBackend"),
+        ("trtllm_mla", 64, "TRTLLMMLABackend"),
+    ],
+)
+def test_latent_attention(lab, editor, backend, page_size, class_name):
+    with serve(lab, backend, page_size, "deepseek_v3") as running:
+        assert f"{class_name}.forward_extend" in running.server.output()
+        running.run_chain(4, size=300, new_tokens=2)
+
+        # A first chunk whose only gap has no prefix, which a backend could take for a plain one.
+        session, old = running.session(), editor.text(200)
+        session.send(old, 1)
+        report = session.send(editor.text(256) + old[1:], 1, scr={"repair_tokens": 0})
+        assert report.spans[0].target == 256
+
+
 @pytest.mark.parametrize(
     ("backend", "page_size", "class_name"),
     [
@@ -15,11 +43,7 @@ pytestmark = [pytest.mark.release, pytest.mark.cpu_only]
     ],
 )
 def test_spliced_batches_equal_the_oracle(lab, editor, backend, page_size, class_name):
-    flags = ["--prefill-attention-backend", "torch_native", "--page-size", page_size]
-    flags += ["--decode-attention-backend", "scr_cpu", "--chunked-prefill-size", 256]
-    flags += ["--max-running-requests", 2, "--context-length", 2048]
-    env = {"TEST_PATCH": "support.gpu_kernels:install", "TEST_BACKEND": backend}
-    with lab.serve(*flags, env=env, interpret=True) as running:
+    with serve(lab, backend, page_size, "llama") as running:
         assert f"{class_name}.forward_extend" in running.server.output()
         running.run_chain(8)
 

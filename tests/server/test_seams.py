@@ -1,4 +1,4 @@
-"""Fails, naming the function, when SGLang changes something that the plugin hooks or overrides.
+"""Fails, naming it, when SGLang changes something that the plugin hooks, overrides or guards.
 
 After reading the change, record it: `python -m support.seams > tests/server/seams/VERSION.json`.
 """
@@ -10,18 +10,41 @@ from pathlib import Path
 
 import pytest
 
+from scr_sglang.support.flags import GUARDED
+
 pytestmark = pytest.mark.release
 
 
-def test_signatures_are_those_that_were_read(lab):
-    current = json.loads(subprocess.check_output([sys.executable, "-m", "support.seams"]))
-    file = Path(__file__).parent / "seams" / f"{current['version']}.json"
-    if not file.exists():  # A new release is held against the newest that is known.
-        file = max(file.parent.iterdir())
-    known = json.loads(file.read_text())["signatures"]
+RECORDED = {
+    file.stem: json.loads(file.read_text()) for file in Path(__file__).parent.glob("seams/*")
+}
+
+
+@pytest.fixture(scope="module")
+def current(lab):
+    return json.loads(subprocess.check_output([sys.executable, "-m", "support.seams"]))
+
+
+@pytest.fixture
+def recorded(current):
+    """A new release is held against the newest that is known."""
+    return RECORDED.get(current["version"], RECORDED[max(RECORDED)])
+
+
+def test_every_flag_is_guarded_or_known_to_be_harmless(current):
+    assert not current["unclassified"]
+
+
+def test_every_guard_names_a_flag(current, recorded):
+    assert current["guarded"] == recorded["guarded"]
+    assert {name for release in RECORDED.values() for name in release["guarded"]} == set(GUARDED)
+
+
+def test_signatures_are_those_that_were_read(current, recorded):
+    known = recorded["signatures"]
     changed = {
         name: f"({known.get(name)}) is now ({signature})"
         for name, signature in current["signatures"].items()
         if known.get(name) != signature
     }
-    assert not changed, f"SGLang {current['version']} differs from {file.stem}: {changed}"
+    assert not changed, f"SGLang {current['version']} differs from {recorded['version']}: {changed}"

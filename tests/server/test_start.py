@@ -1,8 +1,9 @@
 """What cannot be served rightly stops the start, by name."""
 
+import re
+
 import pytest
 
-from scr_sglang.support import UnsupportedError, _check_hybrid, check_flags
 from scrbench import tiny
 from scrbench.server import StartError
 
@@ -13,39 +14,21 @@ def assert_refused(lab, message, *flags, **arguments):
 
 
 @pytest.mark.release
-def test_a_flag(lab):
-    assert_refused(lab, "does not support --strip-thinking-cache: drop", "--strip-thinking-cache")
+def test_every_cause_is_named_at_once(lab):
+    flags = ["--strip-thinking-cache", "--scr-refresh", "idle", "--chunked-prefill-size", -1]
+    causes = [
+        "a hybrid without chunked prefill: set",
+        "--scr-refresh on a hybrid: drop",
+        "--strip-thinking-cache: drop",
+    ]
+    assert_refused(lab, "(?s)" + ".*".join(causes), *flags, model=lab.model("qwen3_5"))
 
 
-@pytest.mark.parametrize(
-    ("flags", "name"),
-    [
-        ({"enable_hierarchical_cache": True}, "--enable-hierarchical-cache"),
-        ({"speculative_algorithm": "EAGLE"}, "--speculative-algorithm"),
-        ({"disaggregation_mode": "prefill"}, "--disaggregation-mode"),
-        ({"pp_size": 2}, "--pp-size"),
-        ({"attention_backend": "flex_attention"}, "flex_attention: set --attention-backend"),
-    ],
-)
-def test_other_flags(flags, name):
-    with pytest.raises(UnsupportedError, match=name):
-        check_flags(flags)
-
-
-def test_frequencies_that_vary_with_length(lab, tmp_path):
+def test_no_advice_is_given_where_the_model_would_be_refused_anyway(lab, tmp_path):
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
     model = tiny.build("llama", tmp_path, rope_parameters=rope)
-    assert_refused(lab, "does not support the position embedding DynamicNTK", model=model)
-
-
-def test_refresh_on_a_hybrid(lab):
-    model = lab.model("qwen3_5")
-    assert_refused(lab, "--scr-refresh on a hybrid", "--scr-refresh", "idle", model=model)
-
-
-def test_other_recurrent_families():
-    with pytest.raises(UnsupportedError, match="the recurrent layers of NemotronHForCausalLM"):
-        _check_hybrid("NemotronHForCausalLM", "nemotron_h", {})
+    message = "dynamic position embedding of LlamaForCausalLM, nor --strip-thinking-cache: serve it"
+    assert_refused(lab, message, "--strip-thinking-cache", model=model)
 
 
 def test_learned_positions(lab, tmp_path):
@@ -58,12 +41,40 @@ def test_learned_positions(lab, tmp_path):
     ("fault", "message"),
     [
         ("wrong_layout", "failed its rotation self-check: layer 0"),
-        ("attention_ignores_gaps", "failed its gap self-check"),
+        ("noisy_experts_and_a_wrong_gap", "failed its gap self-check: layer 1"),
         ("a_hook_is_gone", "Scheduler.close_session could not be hooked"),
     ],
 )
 def test_a_broken_installation(lab, fault, message):
     assert_refused(lab, message, env={"TEST_PATCH": f"support.faults:{fault}"})
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize(
+    ("family", "dtype"), [("llama", "float32"), ("llama", "bfloat16"), ("qwen3_5", "float32")]
+)
+@pytest.mark.parametrize(
+    ("fault", "finding"),
+    [("a_gap_is_one_position_off", "layer [01]'s keys"), ("a_gap_sees_too_little", "layer [13]")],
+)
+def test_a_wrong_position_or_gap(lab, family, dtype, fault, finding):
+    arguments = {"model": lab.model(family), "env": {"TEST_PATCH": f"support.faults:{fault}"}}
+    assert_refused(lab, f"gap.* self-check: {finding}", "--dtype", dtype, **arguments)
+
+
+@pytest.mark.cpu_only
+def test_right_gaps_pass_on_a_noisy_device(lab):
+    env = {"TEST_PATCH": "support.faults:noisy_experts"}
+    with lab.serve("--dtype", "bfloat16", env=env) as running:
+        assert float(re.search(r"passed:.* gaps (\S+),", running.server.output())[1]) > 0.16
+
+
+@pytest.mark.release
+@pytest.mark.ranks
+def test_the_self_checks_batches_are_prepared_for_gathering_ranks(lab):
+    flags = ["--tp-size", 2, "--moe-dense-tp-size", 1]
+    with lab.serve(*flags, model=lab.model("deepseek_v3")) as running:
+        running.run_chain(4)
 
 
 @pytest.mark.release

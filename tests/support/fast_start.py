@@ -40,6 +40,8 @@ def serve(flags, env, log):
     os.environ.update(env)
     multiprocessing.set_start_method("fork", force=True)
     multiprocessing.set_start_method = lambda *args, **kwargs: None
+    # SGLang read this switch before the fork.
+    sys.modules["sglang.srt.managers.scheduler"].TEST_RETRACT = "SGLANG_TEST_RETRACT" in env
     if patch := os.environ.get("TEST_PATCH"):
         pkgutil.resolve_name(patch)()
     launch.main(flags)

@@ -5,13 +5,6 @@ import dataclasses
 import torch
 
 
-def retract_often():
-    """SGLang read its own switch for this before the fork."""
-    from sglang.srt.managers import scheduler
-
-    scheduler.TEST_RETRACT = True
-
-
 def refresh_waits_for_a_request():
     """A chunk lasts until the next request has arrived, so that each arrives during one."""
     from scr_sglang.scheduler import refresh
@@ -37,7 +30,7 @@ def no_pinned_memory():
 
 
 def wrong_layout():
-    from scr_sglang.scheduler.selfcheck import rope
+    from scr_sglang import rope
 
     right = rope.rope_of
     rope.rope_of = lambda rotary: dataclasses.replace(right(rotary), interleaved=True)
@@ -46,7 +39,51 @@ def wrong_layout():
 def attention_ignores_gaps():
     from scr_sglang.forward import gap_view
 
-    gap_view._view = lambda batch, gaps: batch
+    gap_view._gap_fields = lambda batch, gaps: {}
+
+
+def a_gap_sees_too_little():
+    """Only the second gap, which misses the last eight entries before it."""
+    from scr_sglang.forward import gap_view
+
+    right = gap_view._gap_fields
+
+    def wrong(batch, gaps):
+        own = [(a - 8, b - 8) if index == 1 else (a, b) for index, (a, b) in enumerate(gaps[0])]
+        return right(batch, [own])
+
+    gap_view._gap_fields = wrong
+
+
+def a_gap_is_one_position_off():
+    from scr_sglang.scheduler.selfcheck import gaps
+
+    right = gaps.cut
+
+    def wrong(*args):
+        splice = right(*args)
+        splice.positions[-7:] += 1
+        return splice
+
+    gaps.cut = wrong
+
+
+def noisy_experts():
+    """As in an fp8 MoE, each MLP's output is off by an amount that no two passes share."""
+    from sglang.srt.models.llama import LlamaMLP
+
+    exact = LlamaMLP.forward
+
+    def noisy(*args, **kwargs):
+        out = exact(*args, **kwargs)
+        return out * (1 + 0.25 * torch.randn_like(out))
+
+    LlamaMLP.forward = noisy
+
+
+def noisy_experts_and_a_wrong_gap():
+    noisy_experts()
+    attention_ignores_gaps()
 
 
 def snapshots_are_not_copied():

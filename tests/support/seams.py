@@ -1,10 +1,14 @@
-"""Print the parameters of every SGLang function that the plugin hooks or overrides."""
+"""Print the parameters of every SGLang function that the plugin hooks or overrides, and
+which of SGLang's flags it guards or does not know.
+"""
 
 import contextlib
 import inspect
 import json
 import pkgutil
 import sys
+
+import msgspec
 
 from scr_sglang.cpu import mode
 
@@ -20,16 +24,26 @@ def parameters(name):
 
 def describe():
     mode.enter(1)
+    from sglang.srt.server_args import ServerArgs
+
     from scr_sglang import compat, hooks
     from scr_sglang.cpu import attention
     from scr_sglang.memory import cache
+    from scr_sglang.support.flags import GUARDED, HARMLESS
 
     names = [hook.target for hook in (*hooks.table(), *hooks.mla_table())]
     for subclass in (cache.ScrCache, attention.CpuAttention):
         base = subclass.__base__
         methods = [name for name, value in vars(subclass).items() if inspect.isfunction(value)]
         names += [f"{base.__module__}.{base.__name__}.{m}" for m in methods if hasattr(base, m)]
-    return {"version": compat.VERSION, "signatures": {name: parameters(name) for name in names}}
+    signatures = {name: parameters(name) for name in names}
+    flags = [field.name for field in msgspec.structs.fields(ServerArgs)]
+    return {
+        "version": compat.VERSION,
+        "signatures": signatures,
+        "guarded": sorted(GUARDED.keys() & set(flags)),
+        "unclassified": sorted(set(flags) - GUARDED.keys() - HARMLESS),
+    }
 
 
 if __name__ == "__main__":

@@ -11,14 +11,16 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+import pytest
+
 from scrbench import server as servers
 from scrbench import tiny
 from scrbench.client import Client, Reply, request_body
 from scrbench.edits import Editor
-from scrbench.oracle import Oracle, SessionOracle
+from scrbench.oracle import TOLERANCES, Oracle, SessionOracle
 
 ROOT = Path(__file__).parents[2]
-RETRACT_OFTEN = {"SGLANG_TEST_RETRACT": "1", "TEST_PATCH": "support.faults:retract_often"}
+RETRACT_OFTEN = {"SGLANG_TEST_RETRACT": "1"}
 
 
 @cache
@@ -44,8 +46,7 @@ class Lab:
 
     def __init__(self, folder, gpu_backend):
         self.folder, self.gpu_backend = folder, gpu_backend
-        # GPU kernels take no float32, and float16 rounds a logprob by about this much.
-        self.tolerance = 5e-2 if gpu_backend else 1e-3
+        self.tolerance = TOLERANCES["float16" if gpu_backend else "float32"]
         paths = [ROOT / "tests", ROOT / "benchmarks", os.environ.get("PYTHONPATH")]
         os.environ["PYTHONPATH"] = os.pathsep.join(str(path) for path in paths if path)
         self.model = cache(self._model)
@@ -60,6 +61,8 @@ class Lab:
         model = model or self.model()
         env = {**servers.STRICT_MEMORY_CHECKS, **(env or {})}
         base = ["--model-path", model, "--max-total-tokens", 16384, "--max-running-requests", 32]
+        if "TEST_PATCH" in env and (self.gpu_backend or not fork):
+            pytest.skip("only a server forked in the CPU mode takes a TEST_PATCH")
         if self.gpu_backend:
             base += ["--attention-backend", self.gpu_backend, "--dtype", "float16"]
             base += ["--mem-fraction-static", 0.2]

@@ -21,8 +21,7 @@ _inferred_ids = itertools.count()
 
 def prepare_attention(_: None, scheduler: Any) -> None:
     runner = scheduler.tp_worker.model_runner
-    support.check_model(runner, get_context().resolved_server_args_dict())
-    support.check_attention_backend(runner.prefill_attention_backend_str)
+    support.check_model(get_context(), runner)
     if runner.use_mla_backend:
         hooks.install(hooks.mla_table())
     backend = gap_view.prefill_backend(runner)
@@ -31,8 +30,7 @@ def prepare_attention(_: None, scheduler: Any) -> None:
 
 
 def start(_: None, scheduler: Any, *args: Any, **kwargs: Any) -> None:
-    flags = get_context().resolved_server_args_dict()
-    support.check_flags(flags)  # Again, since loading a model may have changed them.
+    support.check_launch(get_context())  # Again, since building the pools may have changed flags.
     cache = scheduler.tree_cache
     if cache.states:
         cache.states.reserve_for(scheduler.max_running_requests)
@@ -40,7 +38,7 @@ def start(_: None, scheduler: Any, *args: Any, **kwargs: Any) -> None:
     cache.observer.flops = FlopModel.from_config(scheduler.model_config.hf_text_config.to_dict())
     if scheduler.metrics_reporter.is_stats_logging_rank:
         cache.observer.log_requests = cache.settings.log_requests
-        if flags["enable_metrics"]:
+        if get_context().resolved_server_args_dict()["enable_metrics"]:
             cache.observer.export(scheduler.metrics_collector.labels)
 
 
@@ -110,6 +108,7 @@ def add_settings(info: dict[str, Any], scheduler: Any) -> None:
     info["scr"] = {
         **cache.settings.model_dump(),
         "max_moves": cache.max_moves,
+        "replays_graphs": cache.replays,
         "flops": dataclasses.asdict(cache.observer.flops),
     }
 

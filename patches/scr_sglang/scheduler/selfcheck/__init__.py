@@ -37,10 +37,11 @@ def set_up_relocation(scheduler: Any) -> None:
     allocator.free(scratch)
     logger.info(
         "Suffix Cache Reuse self-check passed: rotation %.1e, gaps %.1e, noise %.1e; "
-        "batches with spans %s.",
+        "relocating with %s; batches with spans %s.",
         rotation,
         gaps,
         check.noise,
+        type(cache.relocate).__name__,
         "replay the prefill graph" if cache.replays else "run eagerly",
     )
 

@@ -18,7 +18,7 @@ import torch
 from scr.spans import Gap, Span
 from scr_kernels import Moves
 from scr_sglang.scheduler.inline import prefill
-from scr_sglang.scheduler.selfcheck.probe import Probe, SelfCheckError, errors, read
+from scr_sglang.scheduler.selfcheck.probe import NOISE_MARGIN, Probe, SelfCheckError, errors, read
 from scr_sglang.scheduler.shrink import cut
 
 PROMPT_TOKENS = 96
@@ -26,7 +26,6 @@ _EDGES = (0, 5, 24, 40, 59, 66, 89, PROMPT_TOKENS)
 _PIECES = list(pairwise(_EDGES))
 _GAPS = _PIECES[::2]
 _SPANS = [Span(start, start, end - start) for start, end in _PIECES[1::2]]
-_MARGIN = 4  # The tolerance, in multiples of the noise.
 _BLIND = 0.5  # With so wide a tolerance in the first layer, a wrong position could pass.
 
 
@@ -58,13 +57,13 @@ class GapCheck:
         self.noise = float(_typical(noise).max())
         depth = torch.arange(1, len(noise) + 1, device="cpu")[:, None]
         floor = (probe.rounding * depth.clamp(max=4)).clamp(1e-3, 0.25)
-        self._tolerances = torch.maximum(floor, _MARGIN * _typical(noise))
+        self._tolerances = torch.maximum(floor, NOISE_MARGIN * _typical(noise))
         # Logits are a single token's, and that may be the noisiest.
         worst = max(float(noise[-1].max()), float(errors(pieces.logits, whole.logits)))
-        self._logit_tolerance = max(float(floor.max()), _MARGIN * worst)
+        self._logit_tolerance = max(float(floor.max()), NOISE_MARGIN * worst)
         if (first := float(self._tolerances[0].max())) > _BLIND:
             what = "two of SGLang's ordinary prefills are"
-            raise SelfCheckError(self._name, what, first / _MARGIN, _BLIND / _MARGIN)
+            raise SelfCheckError(self._name, what, first / NOISE_MARGIN, _BLIND / NOISE_MARGIN)
         self._expected = self._one_after_another(_GAPS)
 
     def eager(self) -> float:

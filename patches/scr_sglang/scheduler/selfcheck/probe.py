@@ -10,6 +10,7 @@ from scr.plan import MAX_MOVES
 from scr.spans import Tokens
 from scr_sglang.support import UnsupportedError
 
+NOISE_MARGIN = 4  # A tolerance, in multiples of the noise that was measured.
 _POISON = 100.0
 
 

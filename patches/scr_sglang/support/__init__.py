@@ -1,0 +1,60 @@
+"""What the plugin refuses at start, by name, and which requests it serves plainly."""
+
+import logging
+from typing import Any
+
+from scr_sglang import compat
+from scr_sglang.support import flags, models
+from scr_sglang.support.refusal import UnsupportedError, refuse
+
+__all__ = ["UnsupportedError", "can_reuse", "check_launch", "check_model", "warn_if_untested"]
+
+logger = logging.getLogger(__name__)
+
+# Requests with any of these need every position computed, or are not described by their tokens.
+PLAIN_REQUEST_FIELDS = (
+    "multimodal_inputs",
+    "input_embeds",
+    "positional_embed_overrides",
+    "token_type_ids",
+    "return_hidden_states",
+    "return_routed_experts",
+    "return_indexer_topk",
+    "multi_item_delimiter_indices",
+    "token_indices_to_pool",
+    "beam_group",
+    "session",
+    "skip_radix_cache_insert",
+    "decision_layout",
+)
+
+
+def warn_if_untested() -> None:
+    if compat.VERSION not in compat.TESTED_VERSIONS:
+        tested = " and ".join(compat.TESTED_VERSIONS)
+        logger.warning("Suffix Cache Reuse is tested on SGLang %s, not %s.", tested, compat.VERSION)
+
+
+def check_launch(context: Any) -> None:
+    """Refuse all that the flags and the model's config show, before any weight is loaded."""
+    from sglang.srt.arg_groups.model_override_base import model_config_of
+
+    resolved, config = context.resolved_server_args_dict(), model_config_of(context.server_args)
+    given = flags.given(context.server_args)
+    refuse([*models.in_config(config, resolved), *flags.causes(resolved, given)])
+
+
+def check_model(context: Any, model_runner: Any) -> None:
+    """The same again, since loading a model may change flags, and what only the model shows."""
+    resolved = context.resolved_server_args_dict()
+    resolved["prefill_attention_backend"] = model_runner.prefill_attention_backend_str
+    known = [*models.in_config(model_runner.model_config, resolved)]
+    given = flags.given(context.server_args)
+    refuse([*known, *models.once_loaded(model_runner), *flags.causes(resolved, given)])
+
+
+def can_reuse(req: Any) -> bool:
+    """Whether the request's KV entries depend on its tokens alone, and may be skipped."""
+    values = (getattr(req, name) for name in PLAIN_REQUEST_FIELDS)
+    plain = any(value is not None and value is not False for value in values)
+    return not plain and getattr(req, "bidir_prefix_len", -1) < 0

@@ -1,0 +1,94 @@
+"""SGLang's flags. Each is guarded here or listed in `harmless_flags.txt`; others are refused."""
+
+from collections.abc import Collection, Iterator, Mapping
+from importlib.resources import files
+from typing import Any
+
+import msgspec
+
+from scr_sglang import compat
+from scr_sglang.support.refusal import Cause
+
+HARMLESS = frozenset(files("scr_sglang.support").joinpath("harmless_flags.txt").read_text().split())
+
+# The values that leave each feature off.
+GUARDED: dict[str, tuple[object, ...]] = {
+    "attn_cp_size": (1,),
+    "attn_dp_size": (1,),
+    "cp_kv_layout": (),
+    "dcp_size": (1,),
+    "decoupled_spec_role": ("null",),
+    "disable_radix_cache": (),
+    "disaggregation_mode": ("null",),
+    "dllm_algorithm": (),
+    "elastic_ep_backend": (),
+    "enable_dp_attention": (),
+    "enable_encoder_swa_bounded_replay": (),
+    "enable_flexkv": (),
+    "enable_hi_engram": (),
+    "enable_hierarchical_cache": (),
+    "enable_hisparse": (),
+    "enable_int8_mamba_checkpoint": (),
+    "enable_kv_cache_sharding": (),
+    "enable_linear_replayssm": (),
+    "enable_linear_replayssm_spec": (),
+    "enable_lmcache": (),
+    "enable_mis": (),
+    "enable_page_major_kv_layout": (),
+    "enable_pd_role_switch": (),
+    "enable_pdmux": (),
+    "enable_prefill_cp": (),
+    "enable_prefill_weight_versions": (),
+    "enable_session_radix_cache": (),
+    "enable_two_batch_overlap": (),
+    "enable_unified_cache_external_linker": (),
+    "enable_unified_memory": (),
+    "encoder_only": (),
+    "grpc_mode": (),
+    "grpc_port": (),
+    "inkling2_loop_num_passes": (),
+    "is_embedding": (),
+    "kv_canary": ("none",),
+    "pp_size": (1,),
+    "prefill_only_disable_kv_cache": (),
+    "smg_grpc_mode": (),
+    "speculative_algorithm": (),
+    "strip_thinking_cache": (),
+    "tokenizer_worker_num": (1,),
+    "training_free_loop": (),
+    "uocr_doc_split": (),
+    "use_ray": (),
+}
+_KV_DTYPES = ("auto", "bf16", "bfloat16", "fp8_e4m3")
+
+
+def given(server_args: Any) -> set[str]:
+    """The flags that the user set. SGLang keeps what it derives from them apart."""
+    defaults = type(server_args)(model_path=server_args.model_path)
+    names = (field.name for field in msgspec.structs.fields(server_args))
+    return {name for name in names if getattr(server_args, name) != getattr(defaults, name)}
+
+
+def causes(resolved: Mapping[str, Any], given: Collection[str]) -> Iterator[Cause]:
+    from sglang.srt.environ import envs
+
+    on = [name for name, off in GUARDED.items() if resolved.get(name) not in (None, False, *off)]
+    for name in on:
+        if name in given:
+            yield Cause(_flag(name), "drop the flag")
+        else:  # It may go away with the flags that the user did set.
+            yield Cause(
+                f"{_flag(name)}, which SGLang turned on",
+                "it follows from the others" if any(other in given for other in on) else None,
+            )
+    for name in sorted(set(given) - HARMLESS - GUARDED.keys()):
+        tested = " or ".join(compat.TESTED_VERSIONS)
+        yield Cause(f"{_flag(name)}, which is not in SGLang {tested}", "drop the flag")
+    if (dtype := resolved.get("kv_cache_dtype", "auto")) not in _KV_DTYPES:
+        yield Cause(f"--kv-cache-dtype {dtype}", "set it to bfloat16 or fp8_e4m3")
+    if envs.SGLANG_RUST_SERVER.get():
+        yield Cause("the Rust server", "unset SGLANG_RUST_SERVER")
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")

@@ -1,0 +1,93 @@
+"""The models, pools and attention backends that are refused."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from scr.config import Settings
+from scr_sglang.cpu.mode import ATTENTION_BACKEND
+from scr_sglang.support.refusal import Cause
+
+ATTENTION_BACKENDS = ("fa3", "fa4", "flashinfer", "trtllm_mha", "triton", "torch_native")
+MLA_BACKENDS = ("fa3", "flashinfer", "trtllm_mla", "triton")
+_HYBRIDS = ("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next")
+_STRATEGIES = ("extra_buffer", "no_buffer")
+_REFUSED_ROPE_TYPES = ("dynamic", "longrope", "proportional")
+
+
+def in_config(config: Any, flags: Mapping[str, Any]) -> Iterator[Cause]:
+    from sglang.srt.configs import model_config as configs
+    from sglang.srt.configs.hybrid_arch import mambaish_config
+
+    model, text = config.hf_config.architectures[0], config.hf_text_config
+    if not (config.is_generation or flags["is_embedding"]) or config.is_encoder_decoder:
+        yield Cause(f"{model}, which is not a decoder that generates")
+    if configs.is_deepseek_dsa(config.hf_config):
+        yield Cause(f"the sparse-attention indexer of {model}")
+    if configs.is_deepseek_v4(config.hf_config) or configs.is_minimax_sparse(config.hf_config):
+        yield Cause(f"the compressed or sparse attention of {model}")
+    if config.use_ngram_embedding:
+        yield Cause(f"the n-gram embeddings of {model}")
+    if config.attention_chunk_size:
+        yield Cause(f"the chunked attention of {model}")
+    for kind in _rope_types(getattr(text, "rope_parameters", None) or {}):
+        if kind in _REFUSED_ROPE_TYPES:
+            yield Cause(f"the {kind} position embedding of {model}")
+    if config.is_hybrid_swa and not flags["disable_hybrid_swa_memory"]:
+        yield Cause("a sliding-window pool", "add --disable-hybrid-swa-memory")
+    if mambaish_config(config):
+        yield from _hybrid(model, text.model_type, flags)
+    yield from _backend(flags, latent=config.attention_arch == configs.AttentionArch.MLA)
+
+
+def once_loaded(model_runner: Any) -> Iterator[Cause]:
+    from sglang.srt.mem_cache import memory_pool as pools
+
+    from scr_sglang.rope import refused_ropes
+
+    pool, model = model_runner.token_to_kv_pool, type(model_runner.model).__name__
+    for name in refused_ropes(model_runner.model):
+        yield Cause(f"the position embedding {name}")
+    if getattr(model_runner.req_to_token_pool, "mamba_pool", None):
+        if model_runner.model_config.hf_text_config.model_type not in _HYBRIDS:
+            yield Cause(f"the recurrent layers of {model}")
+        pool = getattr(pool, "full_kv_pool", pool)
+    if type(pool) is pools.MLATokenToKVPool:
+        from sglang.srt.models.deepseek_v2 import DeepseekV2AttentionMLA
+
+        if not any(isinstance(m, DeepseekV2AttentionMLA) for m in model_runner.model.modules()):
+            yield Cause(f"the latent attention of {model}")
+    elif type(pool) is not pools.MHATokenToKVPool:
+        yield Cause(f"{model} with its KV pool {type(pool).__name__}")
+    else:
+        if pool.kv_cache_layout != "nhd":
+            yield Cause(f"the KV layout {pool.kv_cache_layout}", "use the default, NHD")
+        if pool.is_quantized_kv_cache:
+            yield Cause("a block-scaled KV cache", "set --kv-cache-dtype bfloat16 or fp8_e4m3")
+
+
+def _rope_types(parameters: Mapping[str, Any]) -> list[str | None]:
+    """A config has one set of parameters, or one for each kind of layer."""
+    sets = [parameters, *(value for value in parameters.values() if isinstance(value, Mapping))]
+    return [each.get("rope_type") for each in sets]
+
+
+def _hybrid(model: str, family: str, flags: Mapping[str, Any]) -> Iterator[Cause]:
+    if family not in _HYBRIDS:
+        yield Cause(f"the recurrent layers of {model}")
+    if (strategy := flags["mamba_radix_cache_strategy"]) not in _STRATEGIES:
+        yield Cause(f"--mamba-radix-cache-strategy {strategy}", "set it to extra_buffer")
+    if (flags["chunked_prefill_size"] or 0) <= 0:
+        yield Cause("a hybrid without chunked prefill", "set --chunked-prefill-size")
+    if Settings.from_env().refresh != "off":
+        yield Cause("--scr-refresh on a hybrid", "drop the flag")
+
+
+def _backend(flags: Mapping[str, Any], *, latent: bool) -> Iterator[Cause]:
+    name = flags["prefill_attention_backend"] or flags["attention_backend"]
+    accepted = MLA_BACKENDS if latent else ATTENTION_BACKENDS
+    if name not in (*accepted, ATTENTION_BACKEND, None):
+        apart = name != flags["attention_backend"]
+        yield Cause(
+            f"{'latent attention on the' if latent else 'the attention'} backend {name}",
+            f"set --{'prefill-' * apart}attention-backend to one of {', '.join(accepted)}",
+        )

@@ -1,0 +1,46 @@
+"""SGLang's prefill graph runner on a CPU.
+
+Only capture and replay are replaced. As a graph does, a replay runs the layers on the very
+tensors that the capture saw, so it knows nothing but what the runner copied into them.
+"""
+
+import os
+
+from support import gpu_kernels
+
+
+def capture_one(backend, shape_key, forward_fn, **_):
+    layers = backend._cuda_graph_runner.layer_model
+    forward = layers.forward
+
+    def record(*args, **kwargs):
+        backend._graphs[shape_key] = lambda: forward(*args, **kwargs)
+        return forward(*args, **kwargs)
+
+    layers.forward = record
+    forward_fn()
+    del layers.forward
+
+
+def replay(backend, shape_key, static_batch, **_):
+    if os.environ.get("TEST_GRAPH_IGNORES_POSITIONS"):
+        real = static_batch.extend_seq_lens_cpu[0]
+        static_batch.positions[:real] = static_batch.extend_prefix_lens_cpu[0]
+        static_batch.positions[:real] += static_batch.positions.new_tensor(range(real))
+    return backend._graphs[shape_key]()
+
+
+def capture(runner):
+    with runner.backend.replay_session():
+        for size in runner.capture_num_tokens:
+            runner.capture_one_shape(size)
+
+
+def install():
+    from sglang.srt.model_executor.runner import prefill_cuda_graph_runner as module
+
+    module.BreakableCudaGraphBackend.capture_one = capture_one
+    module.BreakableCudaGraphBackend.replay = replay
+    module.PrefillCudaGraphRunner._capture = capture
+    if "TEST_BACKEND" in os.environ:
+        gpu_kernels.install()
