@@ -8,9 +8,10 @@ import numpy as np
 
 from scr.config import Settings
 from scr.guessing import ReplyIndex
-from scr.sessions import SessionKey, SessionStore
+from scr.sessions import SessionKey
 from scr.slots import PageLedger
 from scr.spans import Tokens
+from scr.store import SessionStore
 
 SHARED, OWN, REPLY = 3000, 800, 200
 
@@ -22,7 +23,7 @@ def populate(count: int) -> tuple[ReplyIndex, list[Tokens]]:
     index, shared, prompts = ReplyIndex(), random.integers(0, 50_000, SHARED), []
     for number in range(count):
         tokens = np.append(shared, random.integers(0, 50_000, OWN + REPLY)).astype(np.int32)
-        session = store.join(SessionKey(number), 0)
+        session = store.sessions.join(SessionKey(number), 0)
         store.keep(session, tokens, SHARED + OWN)
         index.add(session, b"", tokens, SHARED + OWN)
         prompts.append(tokens)

@@ -30,7 +30,10 @@ class Settings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     max_spans: int = Field(
-        default=6, ge=0, le=MAX_SPANS, description="most spans moved per request, longest first"
+        default=MAX_SPANS,
+        ge=0,
+        le=MAX_SPANS,
+        description="most spans moved per request, longest first",
     )
     min_span_tokens: int = Field(
         default=16, ge=1, description="shortest run worth reusing, after trimming"
@@ -75,10 +78,13 @@ class Settings(BaseModel):
         default=3600, gt=0, description="seconds after which an unused session is dropped"
     )
     max_sessions: int = Field(
-        default=1024, ge=1, description="most sessions kept; the least recently used goes first"
+        default=16384, ge=1, description="most sessions kept; those of a single request go first"
+    )
+    max_record_tokens: int = Field(
+        default=1 << 24, ge=1, description="most tokens that sessions remember, at 16 bytes each"
     )
     pool_fraction: float = Field(
-        default=0.8, ge=0, le=1, description="largest share of the KV pool that idle sessions hold"
+        default=1, ge=0, le=1, description="largest share of the KV pool that idle sessions hold"
     )
     session_header: str = Field(
         default="X-Session-Id",

@@ -4,8 +4,8 @@ The old sequence is cut into aligned blocks, and every window of the new one is 
 them by hash. A run of at least `2 * block - 1` tokens must contain a whole block, so it gives
 a seed. Seeds are grown by comparing tokens: a hash only ever suggests where to look.
 
-Time is near-linear on any input, because blocks that recur often give few seeds and the work of
-growing seeds is capped. Hitting a cap loses reuse, never correctness.
+Time is near-linear on any input, because blocks that recur often give few seeds and both the seeds
+and the work of growing them are capped. Hitting a cap loses reuse, never correctness.
 """
 
 import heapq
@@ -137,6 +137,10 @@ def _chains(index: _BlockIndex, targets: Indices, buckets: Indices) -> Iterator[
     """Seeds merged where they follow each other, as `[source, target, length]`, longest first."""
     if not len(targets):
         return
+    # Text that survives has a seed per block. Where there are far more, a sample will do.
+    most = _MAX_SEEDS + _MAX_COPIES * int(targets[-1]) // index.block
+    step = -(-int(index.copies[buckets].sum()) // most)
+    targets, buckets = targets[::step], buckets[::step]
     copies = index.copies[buckets]
     copy = np.arange(copies.sum()) - np.repeat(copies.cumsum() - copies, copies)
     sources = index.sources[np.repeat(index.first[buckets], copies) + copy]

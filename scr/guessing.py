@@ -18,6 +18,7 @@ from scr.spans import Tokens
 STRETCH_TOKENS = 32
 _MIN_DISTINCT_TOKENS = 16
 _QUOTE_TOKENS = 16
+_RECORDS = 8  # Of a session, in which a stretch is confirmed.
 _MAX_STRETCHES = 1 << 19
 
 
@@ -56,7 +57,7 @@ class ReplyIndex:
         for index, owner in enumerate(map(self._owners.get, keys.tolist())):
             if owner is not None and not owner.closed:
                 stretch = prompt[starts[index] :][:STRETCH_TOKENS].tobytes()
-                if any(stretch in record.tokens.tobytes() for record in owner.records):
+                if any(stretch in record.text for record in owner.records.recent(_RECORDS)):
                     return owner
         return None
 

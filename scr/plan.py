@@ -3,13 +3,15 @@
 import dataclasses
 import sys
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 from numpy.typing import NDArray
 
 from scr.config import MAX_SPANS, Settings
-from scr.records import Match
-from scr.report import Reason, Report, State
+from scr.records import Match, Snapshot
+from scr.report import Reason, Report
+from scr.slots import NO_PAGES
 from scr.spans import Span
 
 # Every move rounds the keys again. By KV dtype: the moves after which a token is recomputed.
@@ -17,7 +19,8 @@ MAX_MOVES = {"float32": 10_000, "float16": 128, "bfloat16": 16, "float8_e4m3fn":
 NOWHERE = sys.maxsize
 
 # A chat template may take back this much of a prompt, such as the opening of a reasoning block.
-_TAKEN_BACK_TOKENS = 8
+TAKEN_BACK_TOKENS = 8
+_STATES_TRIED = 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +33,7 @@ class Bounds:
     tree_len: int  # The record's exact part is still in the tree up to here.
     max_moves: int
     hybrid: bool = False
+    checkpoints: tuple[int, ...] = ()  # Where the tree has a state of the record's exact part.
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,16 +43,24 @@ class Plan:
     spans: tuple[Span, ...] = ()
     reason: Reason | None = None
     exact_len: int = NOWHERE  # The request's entries from here on will be approximate.
-    state: State | None = None  # The snapshot that a hybrid continues from, at `start`.
+    snapshot: Snapshot | None = None  # The state that a hybrid continues from, at `start`.
+    stops: tuple[int, ...] = ()  # Where a hybrid's prefill pauses for a snapshot.
 
     @property
     def start(self) -> int:
         return self.spans[0].target if self.spans else NOWHERE
 
+    def state_age(self, match: Match | None) -> int:
+        """How many edits the request's state will have outlived."""
+        if self.snapshot is None or match is None:
+            return 0
+        return self.snapshot.age + (self.spans[-1].end > match.common)
+
     def report(self, prompt_len: int, prefix_len: int, reason: Reason | None = None) -> Report:
         approximate = max(prompt_len - self.exact_len, 0)
         reason = reason or self.reason
-        return Report(prompt_len, prefix_len, self.spans, reason, approximate, self.state)
+        state = self.snapshot.kind if self.snapshot else None
+        return Report(prompt_len, prefix_len, self.spans, reason, approximate, state)
 
 
 def shortest_run(settings: Settings) -> int:
@@ -60,16 +72,19 @@ def make_plan(match: Match, bounds: Bounds, settings: Settings) -> Plan:
     plan = _choose(match, bounds, settings, len(match.record.tokens))
     if not bounds.hybrid or not plan.spans:
         return plan
-    record, reason = match.record, Reason.EVICTED
-    if record.state_age >= settings.max_staleness and plan.spans[-1].end > match.common:
+    in_tree = [Snapshot("checkpoint", position, NO_PAGES) for position in bounds.checkpoints]
+    states = sorted((*match.record.snapshots, *in_tree), key=lambda state: -state.position)
+    # Without a state that has seen all of its prompt, the record has lost one.
+    complete = states and states[0].position >= match.record.prompt_len
+    reason = Reason.NO_SURVIVING_SPAN if complete else Reason.EVICTED
+    suitable = (state for state in states if _survives(state, match.reach.source_end))
+    for state in islice(suitable, _STATES_TRIED):
+        continued = _continue_from(state, match, bounds, settings)
+        if continued is None:
+            continue
+        if state.age < settings.max_staleness or continued.spans[-1].end <= match.common:
+            return continued
         return Plan(reason=Reason.MAX_STALENESS)
-    states: tuple[State, ...] = ("reply", "prompt")
-    for state in states:
-        if state in record.snapshots and len(record.snapshots[state].pages):
-            if (continued := _continue_from(state, match, bounds, settings)) is not None:
-                return continued
-            if state == "prompt":
-                reason = Reason.NO_SURVIVING_SPAN
     return Plan(reason=reason)
 
 
@@ -84,31 +99,45 @@ def resume_plan(match: Match, bounds: Bounds, settings: Settings) -> Plan:
     if not plan.spans:
         return plan
     whole = len(plan.spans) == 1 and not match.runs and plan.start <= record.exact_len
-    if plan.state:
-        whole &= plan.spans[0].end == record.snapshots[plan.state].position
+    if plan.snapshot:
+        whole &= plan.spans[0].end == plan.snapshot.position
     return plan if whole else Plan(reason=Reason.EVICTED)
 
 
-def _continue_from(state: State, match: Match, bounds: Bounds, settings: Settings) -> Plan | None:
-    """The plan that reuses only text that the snapshot has seen, if the snapshot suits."""
-    record = match.record
-    seen = record.snapshots[state].position
-    if state == "reply" and match.common < seen and all(r.source_end < seen for r in match.runs):
-        return None
+def _survives(state: Snapshot, source_end: int) -> bool:
+    """Whether the state has seen nothing after `source_end`, but for a chat template's tail."""
+    return state.position - source_end <= (TAKEN_BACK_TOKENS if state.kind == "prompt" else 0)
+
+
+def _continue_from(
+    state: Snapshot, match: Match, bounds: Bounds, settings: Settings
+) -> Plan | None:
+    """The plan that reuses only text that the state has seen, if the state suits.
+
+    On a dense model, text after the last run that is reused cannot reach the answer. So the
+    state must not know such text either, be it a discarded reply or a chat that was dropped.
+    """
+    seen = state.position
     plan = _choose(match, bounds, settings, seen)
     if not plan.spans:
         return None
     surplus = seen - plan.spans[-1].source_end
+    if state.kind == "checkpoint" and surplus:  # The report gives its position by the last span.
+        return None
     if plan.spans[-1].end <= match.common:
-        # No edit, so the state must not know text that was taken back, such as a discarded
-        # reply. An exact conversation stays exact.
-        lenient = state == "prompt" and record.exact_len < seen <= bounds.prompt_len
-        if surplus > (_TAKEN_BACK_TOKENS if lenient else 0):
+        # No edit, so an exact conversation stays exact.
+        lenient = match.record.exact_len < seen <= bounds.prompt_len
+        if surplus and not (lenient and _survives(state, plan.spans[-1].source_end)):
+            return None
+    else:
+        last = max(plan.spans, key=lambda span: span.source_end)
+        runs = (run.source_end for run in match.runs if run.target <= last.target < run.end)
+        if not _survives(state, next(runs, match.common)):
             return None
     exact_len = plan.exact_len
     if surplus or len(plan.spans) > 1:
         exact_len = min(exact_len, plan.spans[0].end)
-    return dataclasses.replace(plan, exact_len=exact_len, state=state)
+    return dataclasses.replace(plan, exact_len=exact_len, snapshot=state)
 
 
 def _choose(match: Match, bounds: Bounds, settings: Settings, source_limit: int) -> Plan:
@@ -121,7 +150,7 @@ def _choose(match: Match, bounds: Bounds, settings: Settings, source_limit: int)
 
     present = np.ones(len(record.tokens), dtype=np.bool_)
     present[bounds.tree_len : record.base] = False
-    present[record.base :] = not record.evicted
+    present[record.held :] = False
     present[source_limit:] = False
     shortest = settings.min_span_tokens
     unchanged = [span for span in wanted if span.end <= match.common]

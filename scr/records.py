@@ -19,8 +19,12 @@ _TEMPLATE_TAIL_TOKENS = 64
 class Snapshot:
     """A hybrid model's recurrent state after `position` tokens."""
 
+    kind: State
     position: int
-    pages: Pages  # One slot of the state pool, or none once evicted.
+    pages: Pages  # One slot of the state pool. None if the state is the tree's, or evicted.
+    age: int = 0  # How many edits it has outlived.
+    extra: bool = False  # Stock SGLang would have no state in its place.
+    records: list["Record"] = field(default_factory=list)  # That list it.
 
 
 @dataclass(eq=False, slots=True)
@@ -28,28 +32,42 @@ class Record:
     """A prompt followed by its reply.
 
     Entries `[0, base)` are exact and sit in the radix tree, unlocked, so they may be gone.
-    The rest are in `pages`, which eviction empties. `base` is a multiple of the page size.
+    Those up to `held` are in `pages`, which eviction shortens. `base` is a whole number of pages.
     """
 
-    tokens: Tokens
+    text: bytes  # The tokens, in a form that sorts.
     prompt_len: int
     base: int
     pages: Pages
+    page_size: int
     moves: NDArray[np.uint16]  # Per token: how often its keys were rotated and rounded again.
     ages: NDArray[np.uint16]  # Per token: how many edits before it its entry has outlived.
     exact_len: int  # Entries from here on are approximate.
-    state_age: int = 0  # How many edits the snapshots have outlived.
-    snapshots: dict[State, Snapshot] = field(default_factory=dict)
+    snapshots: list[Snapshot] = field(default_factory=list)
 
     @classmethod
-    def fresh(cls, tokens: Tokens, prompt_len: int, base: int, pages: Pages) -> "Record":
+    def fresh(
+        cls, tokens: Tokens, prompt_len: int, base: int, pages: Pages, page_size: int = 1
+    ) -> "Record":
         """The record of a turn that reused nothing."""
         moves, ages = np.zeros((2, len(tokens)), dtype=np.uint16)
-        return cls(tokens, prompt_len, base, pages, moves, ages, len(tokens))
+        return cls(tokens.tobytes(), prompt_len, base, pages, page_size, moves, ages, len(tokens))
+
+    @property
+    def length(self) -> int:
+        return len(self.moves)
+
+    @property
+    def tokens(self) -> Tokens:
+        return np.frombuffer(self.text, dtype=np.int32)
+
+    @property
+    def held(self) -> int:
+        return min(self.base + len(self.pages) * self.page_size, self.length)
 
     @property
     def evicted(self) -> bool:
-        return self.base < len(self.tokens) and not len(self.pages)
+        return self.held < self.length
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,14 +83,23 @@ class Match:
         return self.common + total_length(self.runs)
 
     @property
+    def reach(self) -> Span:
+        """Of the common prefix and the runs, the one that gets furthest in the record."""
+        return max((Span(0, 0, self.common), *self.runs), key=lambda run: run.source_end)
+
+    @property
+    def appends(self) -> bool:
+        """Whether the prompt keeps the record's prompt whole, but for a chat template's tail."""
+        return self.record.prompt_len - self.common <= _TEMPLATE_TAIL_TOKENS
+
+    @property
     def continues(self) -> bool:
         """Whether the prompt is the record's next turn, and not a side request or a branch.
 
         It is if it keeps the old prompt whole, or at least half of what follows the first
         change. A shared system prompt alone does not count.
         """
-        rest = self.record.prompt_len - self.common
-        return rest <= _TEMPLATE_TAIL_TOKENS or 2 * total_length(self.runs) >= rest
+        return self.appends or 2 * total_length(self.runs) >= self.record.prompt_len - self.common
 
 
 def compare(record: Record, prompt: Tokens, min_run: int) -> Match:
@@ -86,21 +113,3 @@ def compare(record: Record, prompt: Tokens, min_run: int) -> Match:
     return Match(
         record, common, [Span(r.source + common, r.target + common, r.length) for r in runs]
     )
-
-
-def best_match(
-    records: Sequence[Record], prompt: Tokens, min_run: int, known: dict[Record, Match]
-) -> Match | None:
-    """The match that covers most of `prompt`, the newest on a tie. `records` are oldest first.
-
-    `known` caches the diffs of one prompt, since a waiting request is planned every round.
-    """
-    best = None
-    for record in reversed(records):
-        if best is not None and len(record.tokens) <= best.covered:
-            continue
-        if record not in known:
-            known[record] = compare(record, prompt, min_run)
-        if best is None or known[record].covered > best.covered:
-            best = known[record]
-    return best

@@ -6,7 +6,8 @@ from typing import Any, Literal
 
 from scr.spans import Span, total_length
 
-State = Literal["prompt", "reply"]  # A hybrid's snapshots, by where the record took them.
+# A hybrid's states, by where they were taken: after a prompt, after a reply, or inside the text.
+State = Literal["prompt", "reply", "checkpoint"]
 
 
 class Reason(StrEnum):

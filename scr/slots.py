@@ -4,10 +4,7 @@ Pages go by ledger numbers, not by their place in the pool, so all bookkeeping s
 and never waits for the device. The server keeps the table from number to place.
 """
 
-import math
-from collections import OrderedDict
 from collections.abc import Callable
-from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -64,6 +61,18 @@ class PageLedger:
     def all_pinned(self, pages: Pages) -> bool:
         return bool(self._pins[pages].all())
 
+    def loose_end(self, pages: Pages, wanted: int) -> int:
+        """How many of a record's last pages to give up for `wanted`: no pinned one among them.
+
+        Records share their starts, so if the last page is shared, none would be freed alone.
+        """
+        if not len(pages) or self._pins[pages[-1]]:
+            return 0
+        if self._records[pages[-1]] > 1:
+            return len(pages)
+        pinned = self._pins[pages[: -wanted - 1 : -1]] > 0
+        return int(pinned.argmax()) if pinned.any() else len(pinned)
+
     def unshared(self, pages: Pages) -> int:
         """How many of a record's `pages` would be freed if it gave them up."""
         return int(np.count_nonzero(self._records[pages] + self._pins[pages] == 1))
@@ -74,58 +83,3 @@ class PageLedger:
             self._numbers[self._held - len(unowned) : self._held] = unowned
             self._held -= len(unowned)
             self._free(unowned)
-
-
-class Holder(Protocol):
-    pages: Pages  # Eviction empties it.
-
-
-class Residents:
-    """What lists a ledger's pages, in the order in which it is evicted.
-
-    Age is measured in the radix tree's growth, so it compares with the tree's own entries
-    and needs no clock.
-    """
-
-    def __init__(self, ledger: PageLedger) -> None:
-        self.ledger = ledger
-        self.tree_growth = 0
-        self._used_at: OrderedDict[Holder, float] = OrderedDict()  # Least recent first.
-
-    def add(self, holder: Holder) -> None:
-        if len(holder.pages):
-            self.ledger.retain(holder.pages)
-            self._used_at[holder] = self.tree_growth
-
-    def used(self, holder: Holder, *, superseded: bool) -> None:
-        """A `superseded` holder is now the first to be evicted."""
-        if holder in self._used_at:
-            self._used_at[holder] = -math.inf if superseded else self.tree_growth
-            self._used_at.move_to_end(holder, last=not superseded)
-
-    def drop(self, holder: Holder, count: int | None = None) -> None:
-        """Give up the holder's pages, or only its first `count`."""
-        count = len(holder.pages) if count is None else count
-        dropped, holder.pages = holder.pages[:count], holder.pages[count:]
-        if not len(holder.pages):
-            self._used_at.pop(holder, None)
-        self.ledger.release(dropped)
-
-    def evict(self, pages: int, *, min_age: int = 0) -> int:
-        """Free at least `pages` idle pages if possible, least recent first. Returns how many.
-
-        Only holders go that have been unused while the tree grew by `min_age`.
-        """
-        if pages <= 0:
-            return 0
-        before = self.ledger.idle
-        for holder, used_at in list(self._used_at.items()):
-            if before - self.ledger.idle >= pages or self.tree_growth - used_at < min_age:
-                break
-            if not self.ledger.all_pinned(holder.pages):
-                self.drop(holder)
-        return before - self.ledger.idle
-
-    def trim(self, fraction: float) -> None:
-        """Evict until idle pages are at most this share of the pool."""
-        self.evict(self.ledger.idle - int(fraction * self.ledger.capacity))

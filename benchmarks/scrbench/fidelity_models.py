@@ -47,17 +47,19 @@ class Local:
         known = {key: value for key, value in options.items() if key in Settings.model_fields}
         settings = Settings(**known)
         simulation, source = Simulation(settings, MAX_MOVES["float32"]), self._first
-        session = simulation.store.join(SessionKey("case"), 0)
+        session = simulation.store.sessions.join(SessionKey("case"), 0)
         first = np.array(source.tokens, dtype=np.int32)
         simulation.turn(session, first, len(first), 0, settings)
 
         for prompt in case.turns[-1:] if options.get("exact") else case.turns[1:]:
-            tokens, last = np.array(prompt, dtype=np.int32), session.records[-1]
+            tokens, (last,) = np.array(prompt, dtype=np.int32), session.records.recent(1)
             prefix = min(common_prefix(last.tokens, tokens), last.base, len(prompt) - 1)
             report = Report(len(prompt), prefix, (), None)
             if not options.get("exact"):
-                report, _ = simulation.turn(session, tokens, len(prompt), prefix, settings)
-                del session.records[:-1]  # Only the last turn's entries are at hand.
+                at_hand = [last]  # Only that turn's entries.
+                report, _ = simulation.turn(
+                    session, tokens, len(prompt), prefix, settings, records=at_hand
+                )
             reply = case.continuation if prompt is case.turns[-1] else []
             reused = [Span(0, 0, prefix), *report.spans] if prefix else report.spans
             source = self._oracle.run(prompt, reply, reused, source, not options.get(UNROTATED))

@@ -7,7 +7,7 @@ with a forward pass for each gap, and moves keys with Transformers' own rotary c
 import copy
 import inspect
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -35,6 +35,8 @@ class Transcript:
     logprobs: torch.Tensor  # [reply tokens, vocabulary]
     # A hybrid's state after the prompt, and after the reply with and without its last token.
     states: dict[str, list[State]]
+    exact_len: int  # Where its first span starts, or all of it.
+    spliced: tuple[int, State]  # Where its last span ends, and a hybrid's state there.
 
 
 class Oracle:
@@ -77,6 +79,7 @@ class Oracle:
                     cache.layers[layer] = copy.deepcopy(state[layer])
             done = span.end
 
+        spliced = done, self._state(cache)
         stops = (
             [len(prompt) - withheld, max(len(tokens) - 1, len(prompt))]
             if self.linear_layers
@@ -86,9 +89,7 @@ class Oracle:
         for stop in [*stops, len(tokens)]:
             keep = stop - max(done, len(prompt) - 1)
             logits += self._forward(tokens, done, stop, cache, keep)
-            states.append(
-                {layer: copy.deepcopy(cache.layers[layer]) for layer in self.linear_layers}
-            )
+            states.append(self._state(cache))
             done = stop
         layers = (item for item in enumerate(cache.layers) if item[0] not in self.linear_layers)
         return Transcript(
@@ -96,10 +97,27 @@ class Oracle:
             {index: (layer.keys, layer.values) for index, layer in layers},
             torch.stack(logits)[:-1].log_softmax(-1).cpu(),
             {"prompt": states[:1], "reply": states[:0:-1]},
+            spans[0].target if spans else len(tokens),
+            spliced,
         )
 
     def exact_error(self, prompt: Sequence[int], reply: Reply) -> float:
         return max(token_errors(self.run(prompt, reply.tokens), reply))
+
+    def states(self, source: Transcript, kind: str, spans: Sequence[Span]) -> list[State]:
+        """What a report may mean. A checkpoint has seen the source up to the last span's end."""
+        if kind != "checkpoint":
+            return source.states[kind]
+        position, (start, state) = spans[-1].source_end, source.spliced
+        if position <= source.exact_len:
+            return self.run(source.tokens[:position], []).states["prompt"]
+        if position <= start:  # Only an earlier turn can have stopped there.
+            return []
+        rest = self.run(source.tokens[:position], [], [Span(0, 0, start)], source, False, state)
+        return rest.states["prompt"]
+
+    def _state(self, cache: Any) -> State:
+        return {layer: copy.deepcopy(cache.layers[layer]) for layer in self.linear_layers}
 
     def _forward(self, tokens: list[int], start: int, end: int, cache: Any, keep: int) -> list[Any]:
         if start == end:
@@ -145,7 +163,7 @@ class SessionOracle:
 
     oracle: Oracle
     tolerance: float = 1e-3
-    memory: int = 24
+    memory: int = 128
     history: list[Transcript] = field(default_factory=list)
 
     def error(self, prompt: Sequence[int], reply: Reply, one_of_many: bool = False) -> float:
@@ -158,7 +176,11 @@ class SessionOracle:
         best = float("inf")
         # The server may or may not have fed a reply's last token before it kept the state.
         snapshot = reply.meta.get("scr", {}).get("state")
-        starts = [(t, s) for t in sources for s in (t.states[snapshot] if snapshot else [None])]
+        starts: Iterable[tuple[Transcript | None, State | None]] = (
+            (source, state)
+            for source in sources
+            for state in (self.oracle.states(source, snapshot, spans) if snapshot else [{}])
+        )
         for source, state in starts if spans else [(None, None)]:
             hybrid: dict[str, Any] = {"state": state, "withheld": int(one_of_many)}
             expected = self.oracle.run(prompt, reply.tokens, spans, source, **hybrid)

@@ -3,12 +3,34 @@
 import dataclasses
 import importlib.util
 import inspect
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import sglang
 
 TESTED_VERSIONS = ("0.5.23", "1.0.1")
 VERSION: str = sglang.__version__
+
+
+class _Fields(NamedTuple):
+    shortfall: str
+    demand: str
+    evicted: str
+
+
+# The pools, by the number of their `ComponentType`, and their fields in an eviction's messages.
+ENTRIES, STATES = 0, 2
+_FIELDS = {
+    ENTRIES: _Fields("num_tokens", "full_tokens", "num_tokens_evicted"),
+    STATES: _Fields("mamba_num", "state_slots", "mamba_num_evicted"),
+}
+
+
+def schedule_policy() -> str:
+    """Where the class that sorts the waiting queue is, under `sglang.srt`."""
+    if importlib.util.find_spec("sglang.srt.managers.schedule_policies") is None:
+        return "managers.schedule_policy.SchedulePolicy"
+    return "managers.schedule_policies.planner.SchedulePlanner"
 
 
 def prefill_adder() -> str:
@@ -25,7 +47,7 @@ def request_class() -> Any:
     return importlib.import_module(name).Req
 
 
-def new_batch(scheduler: Any, reqs: list[Any]) -> Any:
+def new_batch(scheduler: Any, cache: Any, reqs: list[Any]) -> Any:
     from sglang.srt.managers.schedule_batch import ScheduleBatch
 
     takes_overlap = "enable_overlap" in inspect.signature(ScheduleBatch.init_new).parameters
@@ -33,7 +55,7 @@ def new_batch(scheduler: Any, reqs: list[Any]) -> Any:
         reqs,
         scheduler.req_to_token_pool,
         scheduler.token_to_kv_pool_allocator,
-        scheduler.tree_cache,
+        cache,
         scheduler.model_config,
         spec_algorithm=scheduler.spec_algorithm,
         **({"enable_overlap": False} if takes_overlap else {}),
@@ -50,19 +72,30 @@ def rebind_indices(model_runner: Any, forward_batch: Any) -> dict[str, Any]:
     return {name: getattr(forward_batch, name) for name in names}
 
 
-def shortfall(request: Any, free_tokens: int, free_states: int) -> tuple[int, int]:
-    """The tokens and states that an eviction request lacks. It names those, or its demand."""
+def shortfall(request: Any, free: Mapping[Any, int]) -> dict[Any, int]:
+    """What an eviction request lacks in each pool that has so much `free`.
+
+    It names that, or else its whole demand.
+    """
     if hasattr(request, "full_tokens"):
-        return request.full_tokens - free_tokens, request.state_slots - free_states
-    return request.num_tokens, request.mamba_num
+        return {kind: getattr(request, _FIELDS[kind].demand) - free[kind] for kind in free}
+    return {kind: getattr(request, _FIELDS[kind].shortfall) for kind in free}
 
 
-def after_freeing(request: Any, tokens: int, states: int) -> Any:
+def after_freeing(request: Any, freed: Mapping[Any, int]) -> Any:
     """The same eviction request, once this much has become available."""
     if hasattr(request, "full_tokens"):
         return request
-    tokens, states = max(request.num_tokens - tokens, 0), max(request.mamba_num - states, 0)
-    return dataclasses.replace(request, num_tokens=tokens, mamba_num=states)
+    names = {_FIELDS[kind].shortfall: amount for kind, amount in freed.items()}
+    rest = {name: max(getattr(request, name) - amount, 0) for name, amount in names.items()}
+    return dataclasses.replace(request, **rest)
+
+
+def add_evicted(result: Any, kind: Any, amount: int) -> int:
+    """Count `amount` in an eviction's result. Returns the pool's total."""
+    total: int = getattr(result, _FIELDS[kind].evicted) + amount
+    setattr(result, _FIELDS[kind].evicted, total)
+    return total
 
 
 def one_state() -> Any:

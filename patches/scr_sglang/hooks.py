@@ -26,7 +26,7 @@ def table() -> list[Hook]:
     tokenizer = "managers.tokenizer_manager.TokenizerManager"
     scheduler = "managers.scheduler.Scheduler"
     parts = "managers.scheduler_components"
-    adder = compat.prefill_adder()
+    policy, adder = compat.schedule_policy(), compat.prefill_adder()
     # fmt: off
     rows = [
         ("tokenizer", "entrypoints.http_server.ORJSONRequest.json", AROUND,
@@ -34,7 +34,11 @@ def table() -> list[Hook]:
         ("tokenizer", f"{tokenizer}._create_tokenized_object", AFTER,
          "api.requests:issue_ticket", "send them to the scheduler, and pick the replica"),
         ("scheduler", f"{scheduler}._create_generation_req", AROUND,
-         "scheduler.lifecycle:open_turn", "find the session"),
+         "scheduler.arrival:open_turn", "find the session"),
+        ("scheduler", f"{policy}.calc_priority", BEFORE,
+         "scheduler.waiting:keep_young", "a waiting request keeps its record from ageing"),
+        ("scheduler", f"{policy}._compute_prefix_matches", AFTER,
+         "scheduler.waiting:count_spans", "rank a request by all that it will reuse"),
         ("scheduler", f"{adder}.add_one_req", AROUND,
          "scheduler.admission:add_one_req", "plan, pin the sources, and charge only for the gaps"),
         ("scheduler", f"{adder}.add_chunked_req", AROUND,

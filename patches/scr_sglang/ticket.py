@@ -9,6 +9,7 @@ from pydantic import BaseModel
 
 from scr.config import Options
 
+REPORT_KEY = "scr"  # Under which the report comes back.
 _KEY = "__scr__"
 
 

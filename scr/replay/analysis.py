@@ -109,7 +109,7 @@ def analyse(
             for arm, length in (("none", 0), ("prefix", hit))
         }
         for arm, own in (("paper", paper), ("scr", options.override(settings))):
-            session = servers[arm].store.join(key, 0, fresh=options.exact)
+            session = servers[arm].store.sessions.join(key, 0, fresh=options.exact)
             hit = trees[arm].match(key, prompt)
             report, match = servers[arm].turn(session, tokens, len(prompt), hit, own, options.exact)
             trees[arm].insert(key, tokens[: report.spans[0].target] if report.spans else tokens)

@@ -3,8 +3,9 @@ import pytest
 
 from scr.config import Settings
 from scr.guessing import ReplyIndex
-from scr.sessions import SessionKey, SessionStore
+from scr.sessions import SessionKey
 from scr.slots import PageLedger
+from scr.store import SessionStore
 
 
 class World:
@@ -13,7 +14,7 @@ class World:
         self.index = ReplyIndex()
 
     def generate(self, number, prompt, reply, scope=b""):
-        session, tokens = self.store.join(SessionKey(number), 0), np.int32(prompt + reply)
+        session, tokens = self.store.sessions.join(SessionKey(number), 0), np.int32(prompt + reply)
         self.store.keep(session, tokens, len(prompt))
         self.index.add(session, scope, tokens, len(prompt))
         return session
@@ -53,7 +54,7 @@ def test_a_reply_that_two_received_proves_nothing(world, editor, first_has_ended
     reply = editor.text(80)
     first = world.generate(1, editor.text(50), reply)
     if first_has_ended:
-        world.store.close(first)
+        world.store.sessions.close(first)
     world.generate(2, editor.text(50), editor.text(3) + reply)
     assert world.find(reply) is None
 

@@ -95,20 +95,18 @@ def snapshots_are_not_copied():
 def _load_instead(choose):
     from scr_sglang.memory.states import States
 
-    def load(states, req, turn):
-        req.kv.mamba_cow_src_index, turn.state_loaded = choose(states, turn), True
+    def load(states, req, admitted):
+        req.kv.mamba_cow_src_index = choose(states, admitted)
 
     States.load = load
 
 
 def zeroed_state():
-    _load_instead(lambda states, turn: torch.tensor([0]))  # SGLang never hands out this slot.
+    _load_instead(lambda *_: torch.tensor([0]))  # SGLang never hands out this slot.
 
 
 def wrong_snapshot():
-    _load_instead(
-        lambda states, turn: states.table.slots(turn.match.record.snapshots["prompt"].pages)
-    )
+    _load_instead(lambda states, held: states.table.slots(held.match.record.snapshots[0].pages))
 
 
 def a_hook_is_gone():

@@ -28,12 +28,12 @@ def describe():
 
     from scr_sglang import compat, hooks
     from scr_sglang.cpu import attention
-    from scr_sglang.memory import cache
+    from scr_sglang.memory import cache, eviction
     from scr_sglang.support.flags import GUARDED, HARMLESS
 
     names = [hook.target for hook in (*hooks.table(), *hooks.mla_table())]
-    for subclass in (cache.ScrCache, attention.CpuAttention):
-        base = subclass.__base__
+    for subclass in (cache.ScrCache, eviction.SharedEviction, attention.CpuAttention):
+        base = next(c for c in subclass.__mro__ if c.__module__.startswith("sglang."))
         methods = [name for name, value in vars(subclass).items() if inspect.isfunction(value)]
         names += [f"{base.__module__}.{base.__name__}.{m}" for m in methods if hasattr(base, m)]
     signatures = {name: parameters(name) for name in names}

@@ -11,8 +11,7 @@ from fastapi import HTTPException
 from scr.config import InvalidInputError, Options, Settings, check_session_id
 from scr.report import Reason, Report
 from scr_sglang.api.exchange import Exchange, PromptReport, current
-from scr_sglang.memory.turn import REPORT_KEY
-from scr_sglang.ticket import Ticket, put_ticket
+from scr_sglang.ticket import REPORT_KEY, Ticket, put_ticket
 
 _SETTINGS = Settings.from_env()
 _HEADER = _SETTINGS.session_header

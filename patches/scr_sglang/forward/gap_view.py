@@ -19,6 +19,7 @@ from scr.spans import Gap
 from scr_sglang import compat
 from scr_sglang.forward.run import current
 from scr_sglang.memory.pages import upload
+from scr_sglang.seams import Runner
 
 MAX_EXTRA_GAPS = 256  # Per batch, beyond one for each request.
 
@@ -32,7 +33,7 @@ _INDEX_BUFFERS = {
 }
 
 
-def prefill_backend(model_runner: Any) -> Any:
+def prefill_backend(model_runner: Runner) -> Any:
     """The backend that attends in a prefill, inside any that only dispatches."""
     backend = getattr(model_runner.attn_backend, "full_attn_backend", model_runner.attn_backend)
     return getattr(backend, "prefill_backend", backend)
@@ -107,7 +108,7 @@ def _gap_fields(batch: Any, gaps: Sequence[Sequence[Gap]]) -> dict[str, Any]:
 
 
 @contextmanager
-def _attending_to_the_pool(backend: Any, model_runner: Any) -> Iterator[None]:
+def _attending_to_the_pool(backend: Any, model_runner: Runner) -> Iterator[None]:
     """FlashInfer's backends may otherwise attend to the new entries before they store them."""
     if model_runner.use_mla_backend:
         # In a graph, which these batches never replay, every MLA backend plans the absorbed path.

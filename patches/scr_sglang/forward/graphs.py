@@ -6,9 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 from scr_sglang.forward.run import current
+from scr_sglang.seams import Runner
 
 
-def fit_gaps(model_runner: Any) -> bool:
+def fit_gaps(model_runner: Runner) -> bool:
     """Whether the model has a prefill graph that a batch with gaps could replay."""
     graphs = model_runner.prefill_cuda_graph_runner
     return (

@@ -7,6 +7,7 @@ from typing import Any
 
 from scr_sglang.forward.splice import Splice
 from scr_sglang.memory.pages import upload
+from scr_sglang.seams import Runner
 
 
 @dataclass(frozen=True, slots=True)
@@ -14,7 +15,7 @@ class Pass:
     """A forward pass with gaps, while it runs."""
 
     splice: Splice
-    runner: Any
+    runner: Runner
     gap_fields: dict[str, Any] = field(default_factory=dict)  # See `gap_view`.
 
 

@@ -1,14 +1,13 @@
 """What a batch's forward pass does differently."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
 
 from scr.spans import Gap
-
-Transfer = Callable[[], None]  # Moves entries or states on the current stream, without waiting.
+from scr_sglang.memory.component import Transfer
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,229 +1,198 @@
-"""SGLang's radix cache, with session records beside the tree.
+"""The cache backend: SGLang's radix cache, with session records beside the tree."""
 
-A request's row of slots, from admission to release:
-
-    [0, prefix_len)                     the tree's, locked
-    [prefix_len, borrowed_end)          a record's, pinned; SGLang takes them for the tree's
-    [borrowed_end, kv_allocated_len)    its own
-
-Its own slots before the first span are exact and may enter the tree. The others become a record.
-"""
-
-from array import array
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
-from sglang.srt.mem_cache.base_prefix_cache import MatchPrefixParams
-from sglang.srt.mem_cache.radix_cache import RadixKey
 from sglang.srt.mem_cache.registry import create_unified_radix_cache
-from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
-from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 
 from scr.config import Settings
 from scr.guessing import ReplyIndex
-from scr.sessions import SessionKey, SessionStore
-from scr.slots import NO_PAGES, Pages
+from scr.report import Reason
+from scr.sessions import Session
+from scr.slots import Pages
 from scr.spans import Tokens
-from scr_kernels import Moves
-from scr_sglang import compat
+from scr.store import SessionStore
+from scr_sglang.memory.component import Component, Remains
+from scr_sglang.memory.entries import Entries
+from scr_sglang.memory.eviction import SharedEviction
 from scr_sglang.memory.metrics import Observer
 from scr_sglang.memory.pages import PageTable
 from scr_sglang.memory.states import States
-from scr_sglang.memory.turn import Turn, tokens_of, turn_of
+from scr_sglang.memory.tree import use_entries
+from scr_sglang.memory.turn import Admitted, Turn, tokens_of, turn_of
+from scr_sglang.seams import Req, Row
 
 
 def create_cache(context: Any) -> Any:
     return create_unified_radix_cache(context, cache_class=ScrCache)
 
 
-class ScrCache(UnifiedRadixCache):
-    # Set by `lifecycle.start`, once the model has proved them.
-    relocate: Callable[[Moves], None]
-    max_moves: int
-    replays: bool
+def cache_of(holder: object) -> "ScrCache":
+    """The one way to the cache from a scheduler, a batch or an adder, so that mypy knows it."""
+    cache: ScrCache = holder.tree_cache  # type: ignore[attr-defined]
+    return cache
+
+
+class ScrCache(SharedEviction):
+    """SGLang releases a row in four calls: `claim_kv_row`, perhaps `checkpoint`, `free_kv_row`
+    and `on_release`. The record is made in the third, of what the tree has left."""
+
+    replays = False  # Whether the self-check has proved the prefill graph with gaps.
 
     def __init__(self, params: Any) -> None:
         allocator, requests = params.token_to_kv_pool_allocator, params.req_to_token_pool
-        size = allocator.page_size
-        self.settings = Settings.from_env()
-        self.pages = PageTable(
-            allocator, size, lambda slots: allocator.free_segment(slots, start_pos=0)
+        size, hybrid = allocator.page_size, bool(getattr(requests, "mamba_pool", None))
+        pages = PageTable(allocator, size, lambda s: allocator.free_segment(s, start_pos=0))
+        slots = (
+            PageTable(requests.mamba_allocator, 1, requests.mamba_allocator.free)
+            if hybrid
+            else None
         )
-        self.states = States(self, requests) if getattr(requests, "mamba_pool", None) else None
-        state_ledger = self.states.table.ledger if self.states else None
-        self.store = SessionStore(self.settings, self.pages.ledger, size, state_ledger)
+        self.settings = Settings.from_env()
+        self.store = SessionStore(
+            self.settings, pages.ledger, size, slots.ledger if slots else None
+        )
+        self.entries = Entries(self, self.store, pages)
+        self.states = States(self, self.store, slots, requests) if slots else None
+        # Entries come last: the others tell which of them are needed.
+        self.pools: list[Component] = [*filter(None, [self.states]), self.entries]
         self.replies = ReplyIndex()
         self.observer = Observer(self.store, size)
+        self._short = {}
+        self._releasing: tuple[Req, Turn, Admitted, Session] | None = None
+        self._entered_tree = False
         super().__init__(params)
 
     def reset(self) -> None:
         self.end_sessions()
+        for pool in self.pools:
+            pool.uses.clear()
         super().reset()
 
     def end_sessions(self, session_id: str | None = None) -> None:
         """Drop one session, or all. Their running requests finish, and keep nothing."""
         if session_id is None:
-            self.store.end_all()
+            self.store.sessions.end_all()
         else:
-            self.store.end(session_id)
+            self.store.sessions.end(session_id)
         self.observer.usage_changed()
-
-    # A record's part in the tree
-
-    def find_entries(self, tokens: Tokens, owner: SessionKey) -> tuple[int, Any]:
-        """How many of `tokens` have entries in the tree, and the node that holds the last."""
-        ids = array("q", tokens.astype(np.int64).tobytes())
-        key = RadixKey(ids, owner.extra_key, cache_salt=owner.cache_salt)
-        if self.states:  # An ordinary match would stop at the last node that has a state.
-            return self.tree_core.match_full_device_prefix(key)[:2]
-        found = self.match_prefix(MatchPrefixParams(key))
-        return found.device_prefix_len, found.last_device_node
-
-    def lock_sources(self, turn: Turn, node: Any) -> None:
-        turn.tree_lock = self.lock(node, skip_lock_components=(ComponentType.MAMBA,))
-        turn.tree_slots = self.path_device_indices(node)
-
-    def unlock_sources(self, turn: Turn) -> None:
-        self.unlock(turn.tree_lock)
-        turn.tree_lock = turn.tree_slots = None
-
-    # Accounting and eviction
-
-    def evictable_size(self) -> int:
-        return int(super().evictable_size() + self.pages.ledger.idle * self.page_size)
-
-    def full_evictable_size(self) -> int:
-        return int(super().full_evictable_size() + self.pages.ledger.idle * self.page_size)
-
-    def mamba_evictable_size(self, *args: Any, **kwargs: Any) -> int:
-        return int(super().mamba_evictable_size(*args, **kwargs) + self.store.states.ledger.idle)
-
-    def evict(self, params: Any) -> Any:
-        return self._evict_around(super().evict, params)
-
-    def evict_for_alloc(self, request: Any, **kwargs: Any) -> Any:
-        evict_tree = super().evict_for_alloc
-        return self._evict_around(lambda rest: evict_tree(rest, **kwargs), request)
 
     def _evict_around(self, evict_tree: Callable[[Any], Any], request: Any) -> Any:
-        """Least recently used first: what is older than all of the tree, the tree, the rest."""
-        pages, states, size = self.store.pages, self.store.states, self.page_size
-        if not pages.ledger.idle and not states.ledger.idle:
-            return evict_tree(request)
-        tokens_short, states_short = compat.shortfall(
-            request,
-            self.token_to_kv_pool_allocator.available_size(),
-            self.states.allocator.available_size() if self.states else 0,
-        )
-        tree = self.tree_core
-        tokens = size * pages.evict(-(-tokens_short // size), min_age=tree.full_evictable_size())
-        slots = states.evict(states_short, min_age=tree.mamba_evictable_size())
-        result = evict_tree(compat.after_freeing(request, tokens, slots))
-        result.num_tokens_evicted += tokens
-        result.mamba_num_evicted += slots
-        result.num_tokens_evicted += size * pages.evict(
-            -((result.num_tokens_evicted - tokens_short) // size)
-        )
-        result.mamba_num_evicted += states.evict(states_short - result.mamba_num_evicted)
-        self.observer.usage_changed()
+        usage = self.observer.usage()
+        result = super()._evict_around(evict_tree, request)
+        if self.observer.usage() != usage:
+            self.observer.usage_changed()
         return result
 
-    # A request's row
+    def let_go(self, admitted: Admitted) -> None:
+        """Give up all that the request holds in every pool."""
+        for pool in self.pools:
+            pool.unpin(admitted)
+            pool.released(admitted)
 
-    def prefix_device_indices(self, req: Any) -> torch.Tensor:
-        turn = turn_of(req)
-        if turn is None or turn.lease is None or not len(turn.lease.borrowed):
+    def prefix_device_indices(self, req: Req) -> torch.Tensor:
+        lease = turn.lease if (turn := turn_of(req)) else None
+        if lease is None or not len(lease.borrowed):
             return super().prefix_device_indices(req)
-        tree = self.path_device_indices(req.last_node)[: turn.prefix_len]
-        return torch.cat([tree, self.pages.slots(turn.lease.borrowed)])
+        tree = self.path_device_indices(req.last_node)[: lease.prefix_len]
+        return torch.cat([tree, self.entries.table.slots(lease.borrowed)])
 
-    def checkpoint(self, req: Any, *, up_to: int, **kwargs: Any) -> None:
+    def checkpoint(self, req: Req, *, up_to: int, **kwargs: Any) -> None:
         """Enter the row into the tree, as far as it is exact."""
         turn = turn_of(req)
-        before = req.kv.cache_protected_len
-        if self.states and (req.kv.mamba_last_track_seqlen or 0) % self.page_size:
-            # A chunk that memory cut short can leave the next one off the page grid, and SGLang
-            # would file its state under the key rounded down.
-            req.kv.mamba_last_track_seqlen = req.kv.mamba_prev_track_seqlen = None
-        if turn is not None and turn.lease is not None:
-            # The tree files a hybrid's latest state under any key that it is given.
-            if self.states and (turn.state_loaded or req.finished()):
-                return
-            up_to = min(up_to, turn.lease.plan.start) // self.page_size * self.page_size
-            if up_to <= before:
-                return
-            if self.states and req.extend_end == turn.lease.plan.start:
-                compat.insist_on_checkpoint(req)
-        # A hybrid's tree ends at its last state, so the record keeps the entries after that.
-        ending = turn if turn and turn.session and turn.keeps and req.finished() else None
-        if self.states and ending:
-            self.states.snapshot_reply(req, ending)
-        super().checkpoint(req, up_to=up_to, **kwargs)
-        self.store.pages.tree_growth += req.kv.cache_protected_len - before
-        self.store.states.tree_growth += req.kv.cache_protected_len > before
-        if self.states and ending:
-            self._keep_row(req, ending)
+        admitted, exact = turn.admitted if turn else None, up_to
+        wanted = all(pool.may_checkpoint(req, admitted) for pool in self.pools)
+        if admitted and admitted.lease:
+            exact = min(up_to, admitted.plan.start) // self.page_size * self.page_size
+            wanted &= exact > req.kv.cache_protected_len
+        if wanted:
+            super().checkpoint(req, up_to=exact, **kwargs)
+            self._entered_tree = True
+        if turn and admitted and admitted.prefilled and self._releasing is None:
+            self._share_prompt(req, turn, admitted, up_to)
 
-    def claim_kv_row(self, req: Any) -> bool:
-        """Keep the approximate part of a row that is being released."""
+    def claim_kv_row(self, req: Req) -> bool:
         turn = turn_of(req)
-        if turn is None or turn.lease is None:
-            return bool(super().claim_kv_row(req))
-        self.unlock_sources(turn)
-        # Without a snapshot, a hybrid's entries are of no use.
-        if self.states and not (turn.prefilled and turn.keeps):
-            self.store.release(turn.lease)
-            return False
-        if self.states:
-            self.states.snapshot_reply(req, turn)
-        elif req.finished():
-            req.refresh_fill_ids()
-            self.checkpoint(req, up_to=req.owned_kv_len())
-        self._keep_row(req, turn)
+        if turn is None or turn.session is None or turn.admitted is None:
+            return super().claim_kv_row(req)
+        self._releasing, self._entered_tree = (req, turn, turn.admitted, turn.session), False
+        for pool in self.pools:
+            pool.unpin(turn.admitted)
+            pool.ending(req, turn, turn.admitted)
         return False
 
-    def on_release(self, req: Any, *, checkpointed: bool) -> None:
+    def free_kv_row(self, kv: Row, ranges: list[tuple[int, int]], **kwargs: Any) -> None:
+        releasing, self._releasing = self._releasing, None
+        if releasing is not None:
+            self._keep_row(*releasing)
+            end = releasing[0].owned_kv_len()
+            kv.cache_protected_len = min(kv.cache_protected_len, end)
+            ranges = [(kv.cache_protected_len, end)]
+        super().free_kv_row(kv, ranges, **kwargs)
+
+    def on_release(self, req: Req, *, checkpointed: bool) -> None:
         turn = turn_of(req)
-        if turn is None or turn.session is None:
+        if turn is None or turn.session is None or turn.admitted is None:
             return super().on_release(req, checkpointed=checkpointed)
-        # A checkpoint frees a hybrid's states, and a row with spans has skipped it.
-        super().on_release(req, checkpointed=checkpointed and not (self.states and turn.lease))
-        if not self.states and turn.lease is None and req.kv.cache_protected_len:
-            self._keep(req, turn, req.kv.cache_protected_len, NO_PAGES)
-        while turn.snapshots:
-            self.store.states.drop(turn.snapshots.popitem()[1])
-        turn.lease = turn.match = None
-        turn.prefilled = turn.state_loaded = False
-
-    def _keep_row(self, req: Any, turn: Turn) -> None:
-        """Make a record that owns all of the row that the tree does not."""
-        owned, kv = req.owned_kv_len(), req.kv
-        length = min(owned, len(req.origin_input_ids) + len(req.output_ids))
-        row = self.req_to_token_pool.req_to_token[kv.req_pool_idx]
-        own = self.pages.adopt(row[kv.cache_protected_len : length])
-        # SGLang frees from here on.
-        kv.cache_protected_len = min(kv.cache_protected_len + len(own) * self.page_size, owned)
-        self._keep(req, turn, length, own)
-
-    def _keep(self, req: Any, turn: Turn, length: int, own: Pages) -> None:
-        session, tokens, prompt_len = turn.session, tokens_of(req), len(req.origin_input_ids)
-        assert session is not None
-        # A prefill that was cut off knows less than the record that it came from.
-        continued = turn.match is not None and turn.match.continues and turn.prefilled
-        turn.kept = self.store.keep(
-            session,
-            tokens[:length],
-            prompt_len,
-            lease=turn.lease,
-            own=own,
-            replaces=turn.match.record if turn.match and continued else None,
-            snapshots=turn.snapshots,
-        )
-        turn.snapshots = {}
-        if turn.scope is not None and req.finished():
-            provable = self.replies.add(session, turn.scope, tokens, prompt_len)
-            if not provable and turn.match is None and not session.closed:
-                self.store.close(session)  # No later request could find it.
+        # A checkpoint frees a hybrid's states, and a row with spans may have skipped it.
+        super().on_release(req, checkpointed=checkpointed and self._entered_tree)
+        self.let_go(turn.admitted)
+        turn.release()
+        self.store.trim()
         self.observer.usage_changed()
+
+    def _share_prompt(self, req: Req, turn: Turn, admitted: Admitted, end: int) -> None:
+        """While it decodes, the session's other requests can use its prompt, as under stock."""
+        end = end // self.page_size * self.page_size
+        if self.states or not admitted.lease or end <= req.kv.cache_protected_len:
+            return
+        admitted.lease.extend(self.entries.adopt(req, end))
+        self._keep(req, turn, admitted, tokens_of(req)[:end], admitted.lease.borrowed)
+
+    def _keep_row(self, req: Req, turn: Turn, admitted: Admitted, session: Session) -> None:
+        tokens = tokens_of(req)
+        # A hybrid's entries are of no use without the state at the prompt's end.
+        if not turn.keeps or (self.states and not admitted.prefilled):
+            return
+        remains = Remains(min(req.owned_kv_len(), len(tokens)), private=bool(admitted.lease))
+        for pool in self.pools:
+            pool.keep(req, admitted, remains)
+        pages = (
+            np.concatenate([admitted.lease.borrowed, remains.pages])
+            if admitted.lease
+            else remains.pages
+        )
+        if remains.length:
+            self._keep(req, turn, admitted, tokens[: remains.length], pages, remains)
+        self.entries.table.ledger.unpin(remains.pages)
+        if turn.scope is not None and req.finished():
+            provable = self.replies.add(session, turn.scope, tokens, len(req.origin_input_ids))
+            first = turn.report and turn.report.reason in (Reason.FIRST_TURN, Reason.EXACT)
+            if first and not provable and not session.closed:
+                self.store.sessions.close(session)  # No later request could find it.
+
+    def _keep(
+        self,
+        req: Req,
+        turn: Turn,
+        admitted: Admitted,
+        tokens: Tokens,
+        pages: Pages,
+        remains: Remains | None = None,
+    ) -> None:
+        assert turn.session is not None
+        turn.kept = self.store.keep(
+            turn.session,
+            tokens,
+            len(req.origin_input_ids),
+            pages,
+            lease=admitted.lease,
+            # A prefill that was cut off knows less than the record that it came from.
+            match=admitted.match if admitted.prefilled else None,
+            snapshots=remains.snapshots if remains else (),
+        )
+        if turn.kept is not None and admitted.lease and turn.kept.base:
+            # As a node's parent does, its part in the tree outlasts it.
+            use_entries(self, tokens[: turn.kept.base], turn.session.key)

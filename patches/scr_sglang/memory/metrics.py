@@ -5,7 +5,8 @@ import logging
 from collections.abc import Mapping
 
 from scr.flops import FlopModel
-from scr.sessions import SessionStore
+from scr.report import Report
+from scr.store import SessionStore
 from scr_sglang.memory.turn import Turn
 
 logger = logging.getLogger(__name__)
@@ -31,10 +32,11 @@ class Observer:
     def usage(self) -> dict[str, int]:
         ledger, states = self._store.pages.ledger, self._store.states.ledger
         return {
-            "sessions": len(self._store),
+            "sessions": len(self._store.sessions),
             "idle_slots": ledger.idle * self._page_size,
             "pinned_slots": ledger.pinned * self._page_size,
             "snapshots": states.idle + states.pinned,
+            "record_tokens": self._store.tokens,
         }
 
     def usage_changed(self) -> None:
@@ -50,9 +52,7 @@ class Observer:
             metrics.refreshed.labels(*metrics.labels).inc(tokens)
         self.usage_changed()
 
-    def admitted(self, turn: Turn) -> None:
-        report = turn.report
-        assert report is not None
+    def admitted(self, turn: Turn, report: Report) -> None:
         if self.log_requests:
             session = turn.session and str(turn.session.key.session_id).encode(errors="replace")
             logger.info(
@@ -76,7 +76,7 @@ class Observer:
             metrics.flops.labels(*labels).inc(self.flops.saved(report))
         else:
             metrics.fallbacks.labels(*labels, report.reason.value).inc()
-        if turn.match is not None:
+        if turn.admitted and turn.admitted.match:
             metrics.diff.labels(*labels).observe(turn.diff_seconds)
         self.usage_changed()
 

@@ -34,16 +34,16 @@ class PageTable:
     def __init__(
         self, allocator: Any, page_size: int, free: Callable[[torch.Tensor], None]
     ) -> None:
-        self._size = page_size
+        self.page_size, self.allocator = page_size, allocator
         self.ledger = PageLedger(allocator.size // page_size, lambda pages: free(self.slots(pages)))
         self._first_slots = torch.zeros(
             self.ledger.capacity, dtype=torch.int64, device=allocator.device
         )
-        self._offsets = torch.arange(self._size, device=allocator.device)
+        self._offsets = torch.arange(self.page_size, device=allocator.device)
 
     def adopt(self, slots: torch.Tensor) -> Pages:
         """Take the pages of `slots`, which start on a page boundary, from a request."""
-        first_slots = slots[:: self._size].to(torch.int64)
+        first_slots = slots[:: self.page_size].to(torch.int64)
         pages = self.ledger.adopt(len(first_slots))
         self._first_slots[upload(pages, slots.device)] = first_slots
         return pages

@@ -4,87 +4,198 @@ Every copy runs on the forward stream or with no forward pass in flight, so a sl
 away as soon as the batch that reads it has been prepared.
 """
 
-from collections.abc import Callable
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
+from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
 
-from scr.records import Snapshot
+from scr.plan import Bounds
+from scr.records import Match, Record, Snapshot
+from scr.report import State
+from scr.sessions import SessionKey
+from scr.store import SessionStore
 from scr_sglang import compat
+from scr_sglang.memory.component import Chunk, Component, Remains, Transfers
 from scr_sglang.memory.pages import PageTable, using
-from scr_sglang.memory.turn import Turn, turn_of
+from scr_sglang.memory.tree import find_entries
+from scr_sglang.memory.turn import Admitted, Turn
+from scr_sglang.seams import Node, Req
 from scr_sglang.support import UnsupportedError
 
 if TYPE_CHECKING:
-    from scr_sglang.memory.cache import ScrCache
+    from scr_sglang.seams import RadixCache
+
+_NODES_SEARCHED = 8  # For checkpoints, at the end of a record's path.
 
 
-class States:
-    def __init__(self, cache: "ScrCache", request_pool: Any) -> None:
-        self._cache, self._pool = cache, request_pool
-        self.allocator = request_pool.mamba_allocator
-        self.table = PageTable(self.allocator, page_size=1, free=self.allocator.free)
-        self.max_pinned = 0
+class States(Component):
+    kind = compat.STATES
+    unit = 1
+
+    def __init__(self, tree: RadixCache, store: SessionStore, table: PageTable, pool: Any) -> None:
+        super().__init__(tree, store)
+        self.table, self.residents, self._pool = table, store.states, pool
+        self.allocator = pool.mamba_allocator
+        self._max_pinned = 0
+        self._sources: dict[
+            Admitted, tuple[torch.Tensor, Callable[[], None]]
+        ] = {}  # And its unpin.
+        self._loaded: set[Admitted] = set()  # Their state is a snapshot's now, and not exact.
+        self._taken: dict[Admitted, list[Snapshot]] = {}
 
     def reserve_for(self, running_requests: int) -> None:
         """SGLang counts on each request's live, tracking and locked slots, and one to swap."""
         needed = (2 + self._pool.mamba_initial_tracking_slots) * running_requests + 1
-        self.max_pinned = self.allocator.size - needed
-        if self.max_pinned < 1:
+        self._max_pinned = self.allocator.size - needed
+        if self._max_pinned < 1:
             raise UnsupportedError(
                 f"a pool of {self.allocator.size} states",
                 f"raise --max-mamba-cache-size above {needed}, or lower --max-running-requests",
             )
 
-    def load(self, req: Any, turn: Turn) -> None:
-        """Have SGLang copy the plan's snapshot over the request's state before its next chunk."""
-        assert turn.lease is not None
-        req.kv.mamba_cow_src_index = self.table.slots(turn.lease.snapshot)
-        turn.state_loaded = True
+    def supply(self, bounds: Bounds, match: Match, owner: SessionKey) -> Bounds:
+        checkpoints = self._checkpoints(match.record, owner) if match.runs else {}
+        return dataclasses.replace(bounds, hybrid=True, checkpoints=tuple(checkpoints))
 
-    def snapshot_prompts(self, batch: Any) -> list[Callable[[], None]]:
-        """The copy to follow the forward pass that ends the sessions' prompts."""
+    def pin(self, req: Req, admitted: Admitted, owner: SessionKey) -> None:
+        snapshot, ledger = admitted.plan.snapshot, self.table.ledger
+        assert snapshot is not None
+        assert admitted.match is not None
+        if len(pages := snapshot.pages):
+            ledger.pin(pages)
+            self._sources[admitted] = self.table.slots(pages), partial(ledger.unpin, pages)
+        else:
+            node = self._checkpoints(admitted.match.record, owner)[snapshot.position]
+            self._sources[admitted] = (
+                self._state_of(node),
+                partial(self.tree.unlock, self.tree.lock(node)),
+            )
+        if (req.mamba_branching_seqlen or 0) > admitted.plan.start:
+            req.mamba_branching_seqlen = None  # SGLang might end a chunk there, for a checkpoint.
+
+    def unpin(self, admitted: Admitted) -> None:
+        if admitted in self._sources:
+            self._sources.pop(admitted)[1]()
+
+    def overdrawn(self) -> bool:
+        return len(self._sources) > self._max_pinned
+
+    def pauses(self, admitted: Admitted) -> Sequence[int]:
+        """The state is replaced at the first span."""
+        return (
+            (admitted.plan.start, *admitted.plan.stops) if admitted.lease else admitted.plan.stops
+        )
+
+    def chunk_admitted(self, req: Req, admitted: Admitted) -> None:
+        if req.extend_end > admitted.plan.start and admitted not in self._loaded:
+            self.load(req, admitted)
+            self._loaded.add(admitted)
+
+    def load(self, req: Req, admitted: Admitted) -> None:
+        """Have SGLang copy the plan's snapshot over the request's state before its next chunk."""
+        req.kv.mamba_cow_src_index = self._sources[admitted][0]
+
+    def stage(self, chunks: Sequence[Chunk], transfers: Transfers) -> None:
         taken = []
-        for req in batch.reqs:
-            turn = turn_of(req)
-            wanted = turn and turn.session and turn.keeps and turn.prefilled and not req.output_ids
-            if turn and wanted and (slot := self._allocate()) is not None:
-                turn.snapshots["prompt"] = self._add(slot, req.extend_end)
-                taken.append((req.kv.mamba_pool_idx.view(1), slot, turn.snapshots["prompt"]))
+        for chunk in chunks:
+            req, admitted = chunk.req, chunk.admitted
+            ends_prompt = admitted.prefilled and not req.output_ids
+            if not chunk.turn.keeps or not (ends_prompt or req.extend_end in admitted.plan.stops):
+                continue
+            # Without spans, the request has the tree's checkpoints, as under stock.
+            if (slot := self._allocate(extra=not admitted.lease)) is not None:
+                kind: State = "prompt" if ends_prompt else "checkpoint"
+                snapshot = self._add(admitted, kind, req.extend_end, slot, extra=not admitted.lease)
+                taken.append((req.kv.mamba_pool_idx.view(1), slot, snapshot))
         # Making room for one may have evicted another, whose slot must not be written twice.
         if pairs := [(live, slot) for live, slot, snapshot in taken if len(snapshot.pages)]:
             slots = [torch.cat(slots) for slots in zip(*pairs, strict=True)]
-            return [using(partial(self.copy, *slots), *slots)]
-        return []
+            transfers.after.append(using(partial(self.copy, *slots), *slots))
 
-    def snapshot_reply(self, req: Any, turn: Turn) -> None:
-        """Keep the state of a request that ends, unless it ran past the end of its reply."""
-        position = req.owned_kv_len()
-        if not len(req.origin_input_ids) < position == req.kv.kv_committed_len:
+    def may_checkpoint(self, req: Req, admitted: Admitted | None) -> bool:
+        if (req.kv.mamba_last_track_seqlen or 0) % self.tree.page_size:
+            # A chunk that was cut short can leave the next one off the page grid, and SGLang
+            # would file its state under the key rounded down.
+            req.kv.mamba_last_track_seqlen = req.kv.mamba_prev_track_seqlen = None
+        if admitted is None or admitted.lease is None:
+            return True
+        # The tree files the latest state under any key that it is given.
+        if admitted in self._loaded or req.finished():
+            return False
+        if req.extend_end == admitted.plan.start:
+            compat.insist_on_checkpoint(req)
+        return True
+
+    def ending(self, req: Req, turn: Turn, admitted: Admitted) -> None:
+        """Keep the state after the reply, unless the request ran past its end."""
+        position, prompt_len = req.owned_kv_len(), len(req.origin_input_ids)
+        wanted = turn.keeps and admitted.prefilled and (admitted.lease or req.finished())
+        if not (wanted and prompt_len < position == req.kv.kv_committed_len):
             return
-        if (slot := self._allocate()) is None:
+        tracks = self._pool.enable_mamba_extra_buffer
+        stock_has_one = not tracks or (req.kv.mamba_last_track_seqlen or 0) > prompt_len
+        extra = not (admitted.lease and stock_has_one)
+        if (slot := self._allocate(extra=extra)) is None:
             return
         live = req.kv.mamba_pool_idx.view(1)
-        if self._pool.enable_mamba_extra_buffer:
+        if tracks:
             # The overlap scheduler's last step may still write to the live slot, so keep that
             # one, and give SGLang the other to free.
             req.kv.mamba_pool_idx, slot = slot[0], live
         else:  # The tree may want the live slot, and nothing overlaps.
             self.copy(live, slot)
-        turn.snapshots["reply"] = self._add(slot, position)
+        self._add(admitted, "reply", position, slot, extra=extra)
+
+    def keep(self, req: Req, admitted: Admitted, remains: Remains) -> None:
+        """The tree ends at its last state, so a snapshot needs the entries after that."""
+        remains.snapshots = [s for s in self._taken.get(admitted, ()) if len(s.pages)]
+        remains.private |= bool(remains.snapshots)
+
+    def released(self, admitted: Admitted) -> None:
+        self._loaded.discard(admitted)
+        for snapshot in self._taken.pop(admitted, ()):
+            if not snapshot.records:
+                self.residents.drop(snapshot)
+
+    def tree_age(self, leaf: Node | None) -> int:
+        core = self.tree.tree_core
+        return self.uses.oldest(core.mamba_evictable_size() + core.mamba_protected_size())
 
     def copy(self, sources: torch.Tensor, targets: torch.Tensor) -> None:
         self._pool.mamba_pool.copy_from(sources, targets)
 
-    def _allocate(self) -> torch.Tensor | None:
+    def _checkpoints(self, record: Record, owner: SessionKey) -> dict[int, Node]:
+        length, end = find_entries(self.tree, record.tokens[: record.base], owner)
+        if not length:
+            return {}
+        (path,) = self.tree.tree_core.collect_path_info([end])
+        nodes = [node for node in path[-_NODES_SEARCHED:] if 0 < node.path_end <= length]
+        return {n.path_end: n.node_id for n in nodes if self._state_of(n.node_id) is not None}
+
+    def _state_of(self, node: Node) -> Any:
+        return self.tree.tree_core.get_component_device_value(node, ComponentType.MAMBA)
+
+    def _allocate(self, *, extra: bool) -> torch.Tensor | None:
+        """An `extra` snapshot takes the place of nothing that stock would hold."""
         if not self.allocator.available_size():
-            self._cache.evict_for_alloc(compat.one_state())
+            if extra:
+                self.residents.evict(1, before=0)
+            else:
+                self.tree.evict_for_alloc(compat.one_state())
         return self.allocator.alloc(1)
 
-    def _add(self, slot: torch.Tensor, position: int) -> Snapshot:
+    def _add(
+        self, admitted: Admitted, kind: State, position: int, slot: torch.Tensor, *, extra: bool
+    ) -> Snapshot:
         """It is evictable at once: SGLang does not expect a request to hold more states."""
-        snapshot = Snapshot(position, self.table.adopt(slot))
-        self._cache.store.states.add(snapshot)
+        age = admitted.plan.state_age(admitted.match)
+        snapshot = Snapshot(kind, position, self.table.adopt(slot), age, extra)
+        self.residents.add(snapshot, spare=extra)
         self.table.ledger.unpin(snapshot.pages)
+        self._taken.setdefault(admitted, []).append(snapshot)
         return snapshot

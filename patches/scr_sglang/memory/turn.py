@@ -1,58 +1,116 @@
-"""The plugin's state for one request."""
+"""The plugin's state for one request.
+
+waiting ── admit ──> admitted ── release ──> released
+   ^ └───────────────── withdraw ┘               │
+   └──────────────── if it was retracted ────────┘
+"""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
-import torch
 
+from scr.choice import Choice
 from scr.config import Settings
-from scr.records import Match, Record, Snapshot
-from scr.report import Reason, Report, State
-from scr.sessions import Lease, Session
+from scr.leases import Lease
+from scr.plan import Plan
+from scr.records import Match, Record
+from scr.report import Reason, Report
+from scr.sessions import Session
 from scr.spans import Tokens
+from scr_sglang.seams import Req
 
-REPORT_KEY = "scr"
+
+@dataclass(eq=False, slots=True)
+class Waiting:
+    """Admission is tried in every round. Each record is diffed once, and a plan is made again
+    only when the session or the tree's prefix has changed."""
+
+    prompt: Tokens
+    matches: dict[Record, Match] = field(default_factory=dict)
+    choices: dict[int, Choice] = field(default_factory=dict)  # By the prefix's length.
+    version: int = -1  # The session's, when they were made.
+
+
+@dataclass(eq=False, slots=True)
+class Admitted:
+    plan: Plan
+    match: Match | None
+    prefix_len: int  # The tree's.
+    lease: Lease | None = None  # If the plan had spans.
+    prefilled: bool = False  # Its last chunk is in a batch.
+
+    def replan(self, plan: Plan) -> None:
+        """Go on with a part of the plan."""
+        if self.lease is not None:
+            plan = self.lease.plan = plan if plan.spans else Plan(reason=Reason.NO_SURVIVING_SPAN)
+        self.plan = plan
 
 
 @dataclass(eq=False, slots=True)
 class Turn:
     settings: Settings  # The server's, with the request's options applied.
     session: Session | None
-    exact: bool
+    refusal: Reason | None = None  # Why it may reuse no span, whatever the session holds.
     sample: bool = False  # One of `n`, after SGLang has prefilled their prompt once.
     keeps: bool = True  # Whether it leaves a record.
     withheld: int = 0  # Tokens at the prompt's end that it leaves to other requests.
     scope: bytes | None = None  # If the session is inferred: among which requests.
 
-    # While it waits. It is planned again in every round, but each record is diffed once.
-    prompt: Tokens | None = None
-    matches: dict[Record, Match] = field(default_factory=dict)
-    diff_seconds: float = 0
-
-    # From admission to release. There is a lease exactly if there are spans.
-    match: Match | None = None
-    reason: Reason | None = None
-    prefix_len: int = 0
-    lease: Lease | None = None
-    tree_slots: torch.Tensor | None = None  # Of the record's exact part, until it is relocated.
-    tree_lock: Any = None
-    prefilled: bool = False
-    state_loaded: bool = False  # A hybrid's state is now the snapshot's, and not exact.
-    snapshots: dict[State, Snapshot] = field(default_factory=dict)
+    appends_to: Record | None = None  # Known on arrival, until it is admitted.
+    _waiting: Waiting | None = None
+    admitted: Admitted | None = None
 
     # These outlive a retraction.
+    diff_seconds: float = 0
     report: Report | None = None
     kept: Record | None = None
-    ran_plainly: bool = False  # Having gone on without spans, it does not return to them.
+
+    def waiting(self, req: Req) -> Waiting:
+        if self._waiting is None:
+            self._waiting = Waiting(tokens_of(req))
+        return self._waiting
+
+    def admit(self, choice: Choice, prefix_len: int) -> Admitted:
+        """Until `withdraw`, if SGLang finds no room for it."""
+        self.admitted = Admitted(choice.plan, choice.match, prefix_len)
+        return self.admitted
+
+    def withdraw(self) -> None:
+        self.admitted = None
+
+    def chunk_admitted(self, req: Req) -> Report | None:
+        """With its last chunk a request's spans are final. Returns the report, if it is new."""
+        admitted, self._waiting, self.appends_to = self.admitted, None, None
+        assert admitted is not None
+        admitted.prefilled = req.extend_end == len(req.full_untruncated_fill_ids)
+        if not admitted.plan.spans and self.refusal is None:
+            self.refusal = (
+                Reason.EVICTED
+            )  # Having gone on without spans, it does not return to them.
+        if not admitted.prefilled or self.report is not None:
+            return None
+        self.report = admitted.plan.report(req.extend_end + self.withheld, admitted.prefix_len)
+        return self.report
+
+    def release(self) -> None:
+        self.admitted = None
+
+    @property
+    def lease(self) -> Lease | None:
+        return self.admitted.lease if self.admitted else None
+
+    @property
+    def resuming(self) -> bool:
+        """Whether a report describes an earlier prefill of its prompt."""
+        return self.report is not None or self.sample
 
 
-def turn_of(req: Any) -> Turn | None:
+def turn_of(req: Req) -> Turn | None:
     """`None` for requests that no client's generation call made."""
     return getattr(req, "scr_turn", None)
 
 
-def tokens_of(req: Any) -> Tokens:
+def tokens_of(req: Req) -> Tokens:
     """The prompt and all that was generated so far."""
     parts = [np.asarray(req.origin_input_ids), np.asarray(req.output_ids)]
     return np.concatenate(parts, dtype=np.int32, casting="unsafe")

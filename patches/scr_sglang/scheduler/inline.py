@@ -13,11 +13,13 @@ from sglang.srt.sampling.sampling_params import SamplingParams
 from scr.sessions import SessionKey
 from scr.spans import Tokens
 from scr_sglang import compat
+from scr_sglang.memory.cache import cache_of
+from scr_sglang.seams import Batch, Req
 
 
 @dataclass(frozen=True, slots=True)
 class Prefill:
-    req: Any
+    req: Req
     slots: torch.Tensor  # Of the tokens that the tree did not have.
     logits: torch.Tensor
     replayed: bool  # From a prefill graph.
@@ -27,11 +29,11 @@ class Prefill:
 def prefill(
     scheduler: Any,
     tokens: Tokens,
-    change: Callable[[Any], None] | None = None,
+    change: Callable[[Batch], None] | None = None,
     owner: SessionKey | None = None,
 ) -> Iterator[Prefill]:
     """`change` may alter the prepared batch. The slots are freed unless they are checkpointed."""
-    cache, params = scheduler.tree_cache, SamplingParams(temperature=0, max_new_tokens=1)
+    cache, params = cache_of(scheduler), SamplingParams(temperature=0, max_new_tokens=1)
     params.normalize(None)
     req = compat.request_class()("scr-inline", "", array("q", tokens.tolist()), params)
     if owner is not None:
@@ -40,7 +42,7 @@ def prefill(
     req.init_next_round_input(cache)
     req.lock = cache.lock(req.last_node)
     req.extend_end = len(tokens)
-    batch = compat.new_batch(scheduler, [req])
+    batch = compat.new_batch(scheduler, cache, [req])
     batch.prepare_for_extend()
     slots = batch.out_cache_loc.to(torch.int64, copy=True)
     if change is not None:

@@ -1,93 +1,67 @@
-"""Gather what the planner needs from the server, and hold what a plan will read."""
+"""Gather what the planner needs from the pools, and hold what a plan will read."""
 
 import time
-from collections.abc import Sequence
-from typing import Any
+from functools import partial
 
-import torch
-
-from scr.plan import Bounds, Plan, make_plan, resume_plan, shortest_run
-from scr.records import best_match
+from scr.choice import Choice, choose
+from scr.plan import Bounds, Plan, shortest_run
+from scr.records import Match
 from scr.report import Reason
-from scr.spans import Span
+from scr.sessions import Session
 from scr_sglang.memory.cache import ScrCache
-from scr_sglang.memory.turn import Turn, tokens_of
+from scr_sglang.memory.turn import Admitted, Turn
+from scr_sglang.seams import Req
 from scr_sglang.support import can_reuse
 
 
-def plan_and_hold(cache: ScrCache, req: Any, turn: Turn) -> None:
-    """Give the turn a lease on its spans, or a reason. `let_go` undoes it."""
-    turn.prefix_len = req.prefix_len
-    turn.match = None
+def choice_for(cache: ScrCache, req: Req, turn: Turn) -> Choice:
+    """The plan with the prefix that SGLang has matched. The tree may have lost its sources."""
     if turn.session is not None and not can_reuse(req):
-        turn.session, turn.reason = None, Reason.UNSUPPORTED_REQUEST
-    if turn.session is None:
-        return
-    plan, node = _plan(cache, req, turn)
-    turn.reason = plan.reason
-    if not plan.spans:
-        return
-    assert turn.match is not None
-    turn.lease = cache.store.lease(turn.match, plan, req.prefix_len)
-    if any(span.source < turn.match.record.base for span in plan.spans):
-        cache.lock_sources(turn, node)
-    req.prefix_len = req.kv.cache_protected_len = turn.lease.borrowed_end
-    if (req.mamba_branching_seqlen or 0) > plan.start:
-        req.mamba_branching_seqlen = None  # SGLang might end a chunk there, for a checkpoint.
+        turn.session, turn.refusal = None, Reason.UNSUPPORTED_REQUEST
+    if turn.session is None or turn.refusal is not None:
+        return Choice(Plan(reason=turn.refusal))
+    waiting, session = turn.waiting(req), turn.session
+    if waiting.version != session.version or len(waiting.choices) > 2:
+        waiting.version, waiting.choices = session.version, {}
+        waiting.matches = {r: match for r, match in waiting.matches.items() if r in session.records}
+    if req.prefix_len not in waiting.choices:
+        started = time.perf_counter()
+        if turn.report is None:
+            records = session.records.candidates(waiting.prompt, shortest_run(turn.settings))
+        else:  # It was retracted. Any source but its own work would contradict the report.
+            records = [turn.kept] if turn.kept and turn.kept in session.records else []
+        bounds = partial(_bounds, cache, req, session, len(waiting.prompt))
+        waiting.choices[req.prefix_len] = choose(
+            records, waiting.prompt, bounds, turn.settings, waiting.matches, resuming=turn.resuming
+        )
+        turn.diff_seconds += time.perf_counter() - started
+    return waiting.choices[req.prefix_len]
 
 
-def let_go(cache: ScrCache, req: Any, turn: Turn) -> None:
-    assert turn.lease is not None
-    cache.store.release(turn.lease)
-    cache.unlock_sources(turn)
-    turn.lease = None
-    req.prefix_len = req.kv.cache_protected_len = turn.prefix_len
+def hold(cache: ScrCache, req: Req, turn: Turn) -> Admitted:
+    """Admit the turn with its plan, and pin what that reads. `let_go` undoes it."""
+    choice = choice_for(cache, req, turn)
+    session, match, bounds = turn.session, choice.match, choice.bounds
+    if not (session and match and bounds and choice.plan.spans):
+        return turn.admit(choice, req.prefix_len)
+    if bounds != _bounds(cache, req, session, bounds.prompt_len, match):
+        turn.waiting(req).choices.clear()
+        return hold(cache, req, turn)
+    admitted = turn.admit(choice, req.prefix_len)
+    for pool in cache.pools:
+        pool.pin(req, admitted, session.key)
+    return admitted
 
 
-def source_slots(cache: ScrCache, turn: Turn, spans: Sequence[Span]) -> list[torch.Tensor]:
-    """The slots that `spans` are relocated from, end to end."""
-    assert turn.lease is not None
-    base, size = turn.lease.match.record.base, cache.page_size
-    parts = []
-    for span in spans:
-        if span.source < base:
-            assert turn.tree_slots is not None
-            parts.append(turn.tree_slots[span.source : min(span.source_end, base)])
-        if span.source_end > base:
-            start, end = max(span.source - base, 0), span.source_end - base
-            slots = cache.pages.slots(turn.lease.record_pages[start // size : -(-end // size)])
-            parts.append(slots[start % size :][: end - start])
-    return parts
+def let_go(cache: ScrCache, req: Req, turn: Turn, admitted: Admitted) -> None:
+    if admitted.lease is not None:
+        cache.let_go(admitted)
+        req.prefix_len = req.kv.cache_protected_len = admitted.prefix_len
+    turn.withdraw()
 
 
-def _plan(cache: ScrCache, req: Any, turn: Turn) -> tuple[Plan, Any]:
-    """The plan, and the tree node under which the record's exact part was found."""
-    assert turn.session is not None
-    records = turn.session.records
-    if turn.report is not None:
-        # It was retracted. Any source but its own work would contradict the report.
-        records = [record for record in records if record is turn.kept]
-    if turn.prompt is None:
-        turn.prompt = tokens_of(req)
-    started = time.perf_counter()
-    match = best_match(records, turn.prompt, shortest_run(turn.settings), turn.matches)
-    turn.diff_seconds += time.perf_counter() - started
-    turn.match = match
-    if turn.exact:
-        return Plan(reason=Reason.EXACT), None
-    if match is None:
-        return Plan(reason=Reason.FIRST_TURN), None
-    if turn.ran_plainly:
-        return Plan(reason=Reason.EVICTED), None
-
-    record, node = match.record, None
-    limit = req._compute_max_prefix_len(len(turn.prompt))
-    hybrid = cache.states is not None
-    if (match.runs or hybrid) and record.base:
-        tree_len, node = cache.find_entries(record.tokens[: record.base], turn.session.key)
-    else:  # The request's own look-up tells as much as matters.
-        expected = min(match.common, record.base, limit) // cache.page_size * cache.page_size
-        tree_len = record.base if req.prefix_len >= expected else req.prefix_len
-    bounds = Bounds(len(turn.prompt), req.prefix_len, limit, tree_len, cache.max_moves, hybrid)
-    choose = resume_plan if turn.report or turn.sample else make_plan
-    return choose(match, bounds, turn.settings), node
+def _bounds(cache: ScrCache, req: Req, session: Session, length: int, match: Match) -> Bounds:
+    bounds = Bounds(length, req.prefix_len, req._compute_max_prefix_len(length), 0, 0)
+    for pool in cache.pools:
+        bounds = pool.supply(bounds, match, session.key)
+    return bounds

@@ -9,11 +9,13 @@ from typing import Any
 
 from scr.records import Record
 from scr.sessions import SessionKey
+from scr_sglang.memory.cache import cache_of
+from scr_sglang.memory.tree import find_entries
 from scr_sglang.scheduler.inline import prefill
 
 
 def instead_of_sleep(sleep: Callable[[Any], None], scheduler: Any) -> None:
-    cache = scheduler.tree_cache
+    cache = cache_of(scheduler)
     if cache.settings.refresh == "idle" and not scheduler.weight_updater.offload_tags:
         waiting = cache.store.approximate
         while waiting:
@@ -27,17 +29,17 @@ def instead_of_sleep(sleep: Callable[[Any], None], scheduler: Any) -> None:
 
 def _advance(scheduler: Any, record: Record, owner: SessionKey) -> bool:
     """Heal one more chunk, in slots that are free or the record's own. False if it cannot."""
-    cache = scheduler.tree_cache
+    cache = cache_of(scheduler)
     if record.evicted:
         return False
-    size, whole = cache.page_size, len(record.tokens) // cache.page_size * cache.page_size
-    start, _ = cache.find_entries(record.tokens[:whole], owner)
+    size, whole = cache.page_size, record.length // cache.page_size * cache.page_size
+    start, _ = find_entries(cache, record.tokens[:whole], owner)
     # SGLang has set memory aside for a forward pass no longer than its own chunk.
     chunk = min(cache.settings.refresh_chunk_tokens, scheduler.chunked_prefill_size or whole)
     end = min(start + max(chunk // size, 1) * size, whole)
     replaced = record.pages[: max(end - record.base, 0) // size]
     room = scheduler.token_to_kv_pool_allocator.available_size()
-    room += cache.pages.ledger.unshared(replaced) * size
+    room += cache.store.pages.ledger.unshared(replaced) * size
     # With pages, SGLang evicts unless one more is free.
     if start < end and room < end - start + (size if size > 1 else 0):
         return False

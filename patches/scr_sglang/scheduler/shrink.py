@@ -1,65 +1,74 @@
-"""Cut a prepared prefill batch down to its gaps."""
+"""Cut a prepared prefill batch down to its gaps, and have the pools stage their transfers."""
 
 import dataclasses
 from collections.abc import Sequence
-from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
 
 from scr.spans import Span, gaps_within, spans_within, total_length
-from scr_kernels import Moves
 from scr_sglang.forward.splice import Splice
-from scr_sglang.memory.pages import upload, using
-from scr_sglang.memory.turn import Turn, turn_of
-from scr_sglang.scheduler.planning import source_slots
+from scr_sglang.memory.cache import cache_of
+from scr_sglang.memory.component import Chunk, Transfers
+from scr_sglang.memory.pages import upload
+from scr_sglang.memory.turn import turn_of
+from scr_sglang.seams import Batch
 
 
-def shrink(_: None, batch: Any) -> None:
-    cache, turns = batch.tree_cache, [turn_of(req) for req in batch.reqs]
-    splice = _take_spans(batch, turns) if any(turn and turn.lease for turn in turns) else Splice()
-    after = cache.states.snapshot_prompts(batch) if cache.states else []
-    if splice.gaps or after:
-        batch.scr_splice = dataclasses.replace(splice, after=after, replay=cache.replays)
+def shrink(_: None, batch: Batch) -> None:
+    cache, chunks, spans, offset = cache_of(batch), [], [], 0
+    for req in batch.reqs:
+        turn, origin = turn_of(req), offset - req.prefix_len
+        own: list[Span] = []
+        if turn and turn.session and (admitted := turn.admitted):
+            own = spans_within(admitted.plan.spans, req.prefix_len, req.extend_end)
+            targets = [batch.out_cache_loc[origin + s.target : origin + s.end] for s in own]
+            chunks.append(Chunk(req, turn, admitted, own, targets))
+        spans.append(own)
+        offset = origin + req.extend_end
+    if not chunks:
+        return
+
+    transfers = Transfers()
+    for pool in reversed(cache.pools):  # Entries first: taking a snapshot may evict.
+        pool.stage(chunks, transfers)
+    for chunk in chunks:
+        _staged(batch, chunk)
+    splice = cut(batch, spans) if any(spans) else Splice()
+    batch.scr_splice = dataclasses.replace(
+        splice, before=transfers.before, after=transfers.after, replay=cache.replays
+    )
 
 
-def _take_spans(batch: Any, turns: Sequence[Turn | None]) -> Splice:
-    cache = batch.tree_cache
-    spans: list[list[Span]] = [[] for _ in turns]
-    sources = []
-    for row, (req, turn) in enumerate(zip(batch.reqs, turns, strict=True)):
-        if turn is None or turn.lease is None:
-            continue
-        spans[row] = spans_within(turn.lease.plan.spans, req.prefix_len, req.extend_end)
-        sources += source_slots(cache, turn, spans[row])
-        if not req.retracted_stain:
-            req.cached_tokens += total_length(spans[row])
-            req.cached_tokens_device += total_length(spans[row])
-        if turn.prefilled:
-            # Whoever is given these slots next writes to them in a later forward pass.
-            superseded = turn.keeps and turn.lease.match.continues
-            cache.store.release_sources(turn.lease, superseded=superseded)
-            cache.unlock_sources(turn)
-    return cut(batch, spans, torch.cat(sources)) if sources else Splice()
+def _staged(batch: Batch, chunk: Chunk) -> None:
+    cache, req, turn, admitted = cache_of(batch), chunk.req, chunk.turn, chunk.admitted
+    if not req.retracted_stain:
+        req.cached_tokens += total_length(chunk.spans)
+        req.cached_tokens_device += total_length(chunk.spans)
+    if not admitted.prefilled:
+        return
+    # Whoever is given the sources' slots next writes to them in a later forward pass.
+    for pool in cache.pools:
+        pool.unpin(admitted)
+    if (
+        turn.session
+        and turn.keeps
+        and not turn.sample
+        and admitted.match
+        and admitted.match.continues
+    ):
+        cache.store.supersede(turn.session, admitted.match)
 
 
-def cut(batch: Any, spans: Sequence[Sequence[Span]], sources: torch.Tensor) -> Splice:
-    """Leave `spans`, per row, out of the batch: they will be relocated from `sources`."""
+def cut(batch: Batch, spans: Sequence[Sequence[Span]]) -> Splice:
+    """Leave `spans`, per row, out of the batch."""
     slots, ids = batch.out_cache_loc, batch.prefill_input_ids_cpu
-    gaps, parts, targets, offset = [], [], [], 0
+    gaps, parts, offset = [], [], 0
     for req, own in zip(batch.reqs, spans, strict=True):
         origin = offset - req.prefix_len  # Of the row's positions, among the batch's tokens.
         gaps.append(gaps_within(own, req.prefix_len, req.extend_end))
         parts += [np.arange(origin + start, origin + end) for start, end in gaps[-1]]
-        targets += [slots[origin + span.target : origin + span.end] for span in own]
         offset = origin + req.extend_end
-    moves = Moves(
-        sources.to(torch.int64),
-        torch.cat(targets).to(torch.int64),
-        [span.length for own in spans for span in own],
-        [span.shift for own in spans for span in own],
-    )
     kept = np.concatenate(parts)
     on_device = upload(kept, slots.device)
     batch.out_cache_loc = slots[on_device]
@@ -78,6 +87,4 @@ def cut(batch: Any, spans: Sequence[Sequence[Span]], sources: torch.Tensor) -> S
         rows_tracked = zip(batch.mamba_prefill_track_mask_cpu, reused, strict=True)
         batch.mamba_prefill_track_mask_cpu = [mask and not r for mask, r in rows_tracked]
         batch.mamba_track_mask = upload(np.array(batch.mamba_prefill_track_mask_cpu), slots.device)
-    positions = np.concatenate([np.arange(*gap) for own in gaps for gap in own])
-    relocate = partial(batch.tree_cache.relocate, moves)
-    return Splice(gaps, positions, before=[using(relocate, moves.sources, moves.targets)])
+    return Splice(gaps, np.concatenate([np.arange(*gap) for own in gaps for gap in own]))

@@ -7,6 +7,7 @@ import torch
 
 from scr.plan import MAX_MOVES
 from scr_sglang.forward import graphs
+from scr_sglang.memory.cache import cache_of
 from scr_sglang.scheduler.selfcheck.gaps import PROMPT_TOKENS, GapCheck
 from scr_sglang.scheduler.selfcheck.probe import Probe, SelfCheckError
 from scr_sglang.scheduler.selfcheck.rotation import prove_rotation
@@ -17,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 def set_up_relocation(scheduler: Any) -> None:
     """Give the cache its relocator, or raise if the model would be served wrongly."""
-    cache, allocator = scheduler.tree_cache, scheduler.token_to_kv_pool_allocator
+    cache, allocator = cache_of(scheduler), scheduler.token_to_kv_pool_allocator
     room = -(-PROMPT_TOKENS // allocator.page_size) * allocator.page_size
     if allocator.size < 2 * room or scheduler.model_config.context_len <= PROMPT_TOKENS:
         raise UnsupportedError(
@@ -25,7 +26,7 @@ def set_up_relocation(scheduler: Any) -> None:
             f"give --max-total-tokens and --context-length at least {2 * room}",
         )
     probe = Probe(scheduler)
-    cache.max_moves = MAX_MOVES[probe.dtype]
+    cache.entries.max_moves = MAX_MOVES[probe.dtype]
     scratch = allocator.alloc(room).to(torch.int64)
     with torch.no_grad():
         rotation = prove_rotation(probe, scratch[:1])
@@ -41,7 +42,7 @@ def set_up_relocation(scheduler: Any) -> None:
         rotation,
         gaps,
         check.noise,
-        type(cache.relocate).__name__,
+        type(cache.entries.relocate).__name__,
         "replay the prefill graph" if cache.replays else "run eagerly",
     )
 

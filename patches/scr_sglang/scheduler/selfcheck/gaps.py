@@ -17,9 +17,11 @@ import torch
 
 from scr.spans import Gap, Span
 from scr_kernels import Moves
+from scr_sglang.forward.splice import Splice
 from scr_sglang.scheduler.inline import prefill
 from scr_sglang.scheduler.selfcheck.probe import NOISE_MARGIN, Probe, SelfCheckError, errors, read
 from scr_sglang.scheduler.shrink import cut
+from scr_sglang.seams import Batch
 
 PROMPT_TOKENS = 96
 _EDGES = (0, 5, 24, 40, 59, 66, 89, PROMPT_TOKENS)
@@ -46,9 +48,9 @@ class GapCheck:
 
     def __init__(self, probe: Probe, scratch: torch.Tensor) -> None:
         self._probe, self._scratch = probe, scratch
-        self._cache, self._prompt = probe.scheduler.tree_cache, probe.prompt(PROMPT_TOKENS)
+        self._cache, self._prompt = probe.cache, probe.prompt(PROMPT_TOKENS)
         self._states = self._cache.states
-        self._state = self._states.allocator.alloc(1) if self._states else None
+        self._state: Any = self._states.allocator.alloc(1) if self._states else None
         self._name = "gap and state" if self._states else "gap"
 
         whole = self._one_after_another([(0, PROMPT_TOKENS)])
@@ -89,16 +91,14 @@ class GapCheck:
             change = partial(self._hit_prefix, start) if start else None
             with prefill(self._probe.scheduler, self._prompt[:end], change) as done:
                 targets = self._scratch[start:end]
-                self._cache.relocate(Moves(done.slots[start:], targets, [end - start], [0]))
+                self._cache.entries.relocate(Moves(done.slots[start:], targets, [end - start], [0]))
                 if self._states:
                     pool = self._probe.runner.req_to_token_pool.mamba_pool
                     pool.copy_from(done.req.kv.mamba_pool_idx.view(1), self._state)
         return self._read(self._scratch, done.logits)
 
-    def _hit_prefix(self, length: int, batch: Any) -> None:
-        splice = cut(batch, [[Span(0, 0, length)]], self._scratch[:length])
-        batch.scr_splice = dataclasses.replace(splice, gaps=())
-        self._continue_state(batch)
+    def _hit_prefix(self, length: int, batch: Batch) -> None:
+        batch.scr_splice = dataclasses.replace(self._reuse(batch, [Span(0, 0, length)]), gaps=())
 
     def _spliced(self, *, replay: bool) -> tuple[_Result, bool]:
         spans = _SPANS
@@ -107,19 +107,24 @@ class GapCheck:
             with prefill(self._probe.scheduler, self._prompt[: _SPANS[0].target]) as head:
                 self._states.copy(head.req.kv.mamba_pool_idx.view(1), self._state)
 
-        def change(batch: Any) -> None:
+        def change(batch: Batch) -> None:
             self._probe.poison(batch.out_cache_loc)
-            sources = torch.cat([self._scratch[span.source : span.source_end] for span in spans])
-            batch.scr_splice = dataclasses.replace(cut(batch, [spans], sources), replay=replay)
-            self._continue_state(batch)
+            batch.scr_splice = dataclasses.replace(self._reuse(batch, spans), replay=replay)
 
         with prefill(self._probe.scheduler, self._prompt, change) as done:
             return self._read(done.slots, done.logits), done.replayed
 
-    def _continue_state(self, batch: Any) -> None:
+    def _reuse(self, batch: Batch, spans: Sequence[Span]) -> Splice:
+        """Take `spans` from the scratch slots, and go on from the state that was kept."""
+        sources, targets = (
+            [slots[span.target : span.end] for span in spans]
+            for slots in (self._scratch, batch.out_cache_loc)
+        )
         if self._states:
             batch.reqs[0].kv.mamba_cow_src_index = self._state
             batch._collect_deferred_mamba_cow_and_clear(batch.reqs)
+        before = [self._cache.entries.transfer(spans, sources, targets)]
+        return dataclasses.replace(cut(batch, [spans]), before=before)
 
     def _read(self, slots: torch.Tensor, logits: torch.Tensor) -> _Result:
         return _Result(read(self._probe.keys, slots), read(self._probe.values, slots), logits)

@@ -8,6 +8,8 @@ import torch
 
 from scr.plan import MAX_MOVES
 from scr.spans import Tokens
+from scr_sglang.memory.cache import cache_of
+from scr_sglang.seams import Runner
 from scr_sglang.support import UnsupportedError
 
 NOISE_MARGIN = 4  # A tolerance, in multiples of the noise that was measured.
@@ -29,7 +31,8 @@ class Probe:
 
     def __init__(self, scheduler: Any) -> None:
         self.scheduler = scheduler
-        self.runner = scheduler.tp_worker.model_runner
+        self.cache = cache_of(scheduler)
+        self.runner: Runner = scheduler.tp_worker.model_runner
         pool = self.runner.token_to_kv_pool
         self.layers = list(getattr(pool, "full_attention_layer_id_mapping", ())) or list(
             range(pool.start_layer, pool.start_layer + pool.layer_num)

@@ -4,7 +4,6 @@ So its entries at position 1, relocated far away, must be what the model compute
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
@@ -15,6 +14,7 @@ from scr_sglang.forward.splice import Splice
 from scr_sglang.rope import layer_ropes
 from scr_sglang.scheduler.inline import prefill
 from scr_sglang.scheduler.selfcheck.probe import NOISE_MARGIN, Probe, SelfCheckError, errors, read
+from scr_sglang.seams import Batch
 from scr_sglang.support import UnsupportedError
 
 _FAR = 20_011
@@ -36,10 +36,10 @@ def prove_rotation(probe: Probe, scratch: torch.Tensor) -> float:
         def move(ropes: list[Rope]) -> torch.Tensor:
             layers = KVLayers(probe.keys, probe.values, ropes)
             triton_runs = layers.device.type == "cuda" or knobs.runtime.interpret
-            scheduler.tree_cache.relocate = (TritonRelocator if triton_runs else TorchRelocator)(
+            probe.cache.entries.relocate = (TritonRelocator if triton_runs else TorchRelocator)(
                 layers
             )
-            scheduler.tree_cache.relocate(Moves(done.slots, scratch, [1], [far - 1]))
+            probe.cache.entries.relocate(Moves(done.slots, scratch, [1], [far - 1]))
             return errors(read(probe.keys, scratch), keys).flatten()
 
         declared = layer_ropes(probe.runner.model)
@@ -61,8 +61,8 @@ def prove_rotation(probe: Probe, scratch: torch.Tensor) -> float:
     return float(found.max())
 
 
-def _at(position: int) -> Callable[[Any], None]:
-    def change(batch: Any) -> None:
+def _at(position: int) -> Callable[[Batch], None]:
+    def change(batch: Batch) -> None:
         batch.scr_splice = Splice([[(0, 1)]], np.array([position]))
 
     return change

@@ -1,0 +1,132 @@
+"""The pool of KV entries.
+
+A request's row of slots, from admission to release:
+
+    [0, prefix_len)                     the tree's, locked
+    [prefix_len, borrowed_end)          a record's, pinned; SGLang takes them for the tree's
+    [borrowed_end, kv_allocated_len)    its own
+
+Its own slots before the first span are exact and may enter the tree. The others become a record.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
+
+from scr.leases import Lease
+from scr.plan import Bounds
+from scr.records import Match
+from scr.sessions import SessionKey
+from scr.slots import Pages
+from scr.spans import Span
+from scr.store import SessionStore
+from scr_kernels import Moves
+from scr_sglang import compat
+from scr_sglang.memory.component import Chunk, Component, Remains, Transfer, Transfers
+from scr_sglang.memory.pages import PageTable, using
+from scr_sglang.memory.tree import find_entries
+from scr_sglang.memory.turn import Admitted
+from scr_sglang.seams import Node, Req
+
+if TYPE_CHECKING:
+    from scr_sglang.seams import RadixCache
+
+
+class Entries(Component):
+    kind = compat.ENTRIES
+    # Set by the self-check, once the model has proved them.
+    relocate: Callable[[Moves], None]
+    max_moves: int
+
+    def __init__(self, tree: RadixCache, store: SessionStore, table: PageTable) -> None:
+        super().__init__(tree, store)
+        self.table, self.residents, self.unit = table, store.pages, table.page_size
+        self._in_tree: dict[Admitted, tuple[Any, torch.Tensor]] = {}  # A lock, and its slots.
+
+    def supply(self, bounds: Bounds, match: Match, owner: SessionKey) -> Bounds:
+        record = match.record
+        if (match.runs or bounds.hybrid) and record.base:
+            tree_len, _ = find_entries(self.tree, record.tokens[: record.base], owner)
+        else:  # The request's own look-up tells as much as matters.
+            expected = min(match.common, record.base, bounds.limit) // self.unit * self.unit
+            tree_len = record.base if bounds.prefix_len >= expected else bounds.prefix_len
+        return dataclasses.replace(bounds, tree_len=tree_len, max_moves=self.max_moves)
+
+    def pin(self, req: Req, admitted: Admitted, owner: SessionKey) -> None:
+        assert admitted.match is not None
+        record, plan = admitted.match.record, admitted.plan
+        admitted.lease = Lease.take(self.table.ledger, admitted.match, plan, req.prefix_len)
+        if ends := [span.source_end for span in plan.spans if span.source < record.base]:
+            _, node = find_entries(
+                self.tree, record.tokens[: min(_ceil(max(ends), self.unit), record.base)], owner
+            )
+            lock = self.tree.lock(node, skip_lock_components=(ComponentType.MAMBA,))
+            self._in_tree[admitted] = lock, self.tree.path_device_indices(node)
+        req.prefix_len = req.kv.cache_protected_len = admitted.lease.borrowed_end
+
+    def unpin(self, admitted: Admitted) -> None:
+        if admitted.lease is not None:
+            admitted.lease.release_sources()
+        if admitted in self._in_tree:
+            self.tree.unlock(self._in_tree.pop(admitted)[0])
+
+    def pins_sources(self, admitted: Admitted) -> bool:
+        return admitted in self._in_tree or bool(admitted.lease and len(admitted.lease.sources))
+
+    def stage(self, chunks: Sequence[Chunk], transfers: Transfers) -> None:
+        if spans := [span for chunk in chunks for span in chunk.spans]:
+            sources = [
+                p for c in chunks for span in c.spans for p in self._sources(c.admitted, span)
+            ]
+            targets = [slots for chunk in chunks for slots in chunk.targets]
+            transfers.before.append(self.transfer(spans, sources, targets))
+
+    def transfer(
+        self, spans: Sequence[Span], sources: list[torch.Tensor], targets: list[torch.Tensor]
+    ) -> Transfer:
+        """One launch for all spans."""
+        slots = [torch.cat(parts).to(torch.int64) for parts in (sources, targets)]
+        lengths, shifts = [span.length for span in spans], [span.shift for span in spans]
+        return using(partial(self.relocate, Moves(slots[0], slots[1], lengths, shifts)), *slots)
+
+    def keep(self, req: Req, admitted: Admitted, remains: Remains) -> None:
+        if not remains.private:
+            remains.length = req.kv.cache_protected_len
+            return
+        remains.pages = self.adopt(req, remains.length)
+
+    def adopt(self, req: Req, end: int) -> Pages:
+        """Take the row's own pages up to `end` from SGLang. They start pinned."""
+        kv = req.kv
+        row = self.tree.req_to_token_pool.req_to_token[kv.req_pool_idx]
+        pages = self.table.adopt(row[kv.cache_protected_len : end])
+        kv.cache_protected_len += len(pages) * self.unit
+        return pages
+
+    def released(self, admitted: Admitted) -> None:
+        if admitted.lease is not None:
+            admitted.lease.release()
+
+    def tree_age(self, leaf: Node | None) -> int:
+        return 0 if leaf is None else self.uses.of(leaf)
+
+    def _sources(self, admitted: Admitted, span: Span) -> list[torch.Tensor]:
+        assert admitted.lease is not None
+        base, size, parts = admitted.lease.match.record.base, self.unit, []
+        if span.source < base:
+            parts.append(self._in_tree[admitted][1][span.source : min(span.source_end, base)])
+        if span.source_end > base:
+            start, end = max(span.source - base, 0), span.source_end - base
+            slots = self.table.slots(admitted.lease.record_pages[start // size : -(-end // size)])
+            parts.append(slots[start % size :][: end - start])
+        return parts
+
+
+def _ceil(tokens: int, size: int) -> int:
+    return -(-tokens // size) * size

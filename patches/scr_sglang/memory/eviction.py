@@ -1,0 +1,96 @@
+"""SGLang's radix cache, evicting its nodes and the sessions' records in one order of use."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from scr_sglang import compat
+from scr_sglang.memory.component import Component
+from scr_sglang.seams import Node
+
+if TYPE_CHECKING:
+    from scr_sglang.seams import RadixCache
+else:
+    from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache as RadixCache
+
+
+class SharedEviction(RadixCache):
+    """SGLang counts a session's idle pages as evictable, so no request ever waits for them."""
+
+    pools: Sequence[Component]
+    _short: dict[Any, int]  # During an eviction: what each pool lacks, by its kind.
+
+    def match_prefix(self, params: Any) -> Any:
+        return self._used(super().match_prefix(params))
+
+    def insert(self, params: Any) -> Any:
+        return self._used(super().insert(params))
+
+    def evictable_size(self) -> int:
+        return super().evictable_size() + self._idle(compat.ENTRIES)
+
+    def full_evictable_size(self) -> int:
+        return super().full_evictable_size() + self._idle(compat.ENTRIES)
+
+    def mamba_evictable_size(self, *args: Any, **kwargs: Any) -> int:
+        return super().mamba_evictable_size(*args, **kwargs) + self._idle(compat.STATES)
+
+    def evict(self, params: Any) -> Any:
+        return self._evict_around(super().evict, params)
+
+    def evict_for_alloc(self, request: Any, **kwargs: Any) -> Any:
+        return self._evict_around(partial(super().evict_for_alloc, **kwargs), request)
+
+    def _evict_around(self, evict_tree: Callable[[Any], Any], request: Any) -> Any:
+        """The spare; then the tree, with the records that are older; then the other records."""
+        if self._short:  # One of SGLang's two methods has called the other.
+            return evict_tree(request)
+        pools = self.pools
+        short = compat.shortfall(request, {pool.kind: pool.available() for pool in pools})
+        spare = {pool.kind: _free(pool, short[pool.kind], before=0) for pool in pools}
+        self._short = {kind: short[kind] - spare[kind] for kind in spare}
+        try:
+            result = evict_tree(compat.after_freeing(request, spare))
+        finally:
+            self._short = {}
+        for pool in pools:
+            freed = compat.add_evicted(result, pool.kind, spare[pool.kind])
+            compat.add_evicted(result, pool.kind, _free(pool, short[pool.kind] - freed))
+        return result
+
+    def _evict_device_next_node(
+        self, kind: Any, tracker: dict[Any, int]
+    ) -> tuple[Node | None, bool]:
+        """A step of the tree's walk. The tree evicts a state at once, but only names a leaf."""
+        (pool,) = (pool for pool in self.pools if pool.kind == int(kind))
+
+        def older_records_suffice(leaf: Node | None) -> bool:
+            short = self._short.get(pool.kind, 0) - tracker[kind]
+            freed = _free(pool, short, before=pool.tree_age(leaf))
+            tracker[kind] += freed
+            return 0 < short <= freed
+
+        if older_records_suffice(None):
+            return None, False
+        leaf, progressed = super()._evict_device_next_node(kind, tracker)
+        if leaf is not None:
+            if pool.kind == compat.ENTRIES and older_records_suffice(leaf):
+                return None, False
+            for each in self.pools:
+                each.uses.evicted(leaf)
+        return leaf, progressed
+
+    def _used(self, result: Any) -> Any:
+        node = result.last_device_node
+        if node is not None and node != self.root_node_handle():
+            for pool in self.pools:
+                pool.uses.used(node)
+        return result
+
+    def _idle(self, kind: Any) -> int:
+        pools = self.pools
+        return sum(pool.residents.ledger.idle * pool.unit for pool in pools if pool.kind == kind)
+
+
+def _free(pool: Component, amount: int, before: float = float("inf")) -> int:
+    return pool.unit * pool.residents.evict(-(-amount // pool.unit), before=before)

@@ -1,0 +1,127 @@
+"""What the plugin uses of SGLang's objects, for mypy. SGLang itself is not type-checked."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Protocol
+
+import torch
+
+Node = int  # Of the radix tree.
+
+
+class Row(Protocol):
+    """A request's `kv`: its row of slots, and a hybrid's states."""
+
+    req_pool_idx: int
+    cache_protected_len: int  # SGLang frees the row from here on.
+    kv_committed_len: int
+    mamba_pool_idx: torch.Tensor
+    mamba_cow_src_index: torch.Tensor | None  # Copied over the state before the next pass.
+    mamba_last_track_seqlen: int | None
+    mamba_prev_track_seqlen: int | None
+
+
+class Req(Protocol):
+    rid: str
+    kv: Row
+    origin_input_ids: Sequence[int]
+    output_ids: Sequence[int]
+    full_untruncated_fill_ids: Sequence[int]
+    sampling_params: Any
+    cache_salt: str | None
+    extra_key: str | None
+    lora_id: str | None
+    last_node: Node
+    prefix_len: int  # The next pass computes `[prefix_len, extend_end)`.
+    extend_end: int
+    num_matched_prefix_tokens: int
+    mamba_branching_seqlen: int | None
+    retracted_stain: bool
+    cached_tokens: int
+    cached_tokens_device: int
+    customized_info: dict[str, Any] | None
+    scr_turn: object
+
+    def finished(self) -> bool: ...
+    def owned_kv_len(self) -> int: ...
+    def _compute_max_prefix_len(self, length: int, /) -> int: ...
+
+
+class Batch(Protocol):
+    """`ScheduleBatch`, prepared for a prefill."""
+
+    reqs: list[Req]
+    out_cache_loc: torch.Tensor
+    prefill_input_ids_cpu: torch.Tensor
+    replace_positions: torch.Tensor | None
+    extend_num_tokens: int
+    prefix_lens: list[int]
+    extend_lens: list[int]
+    extend_logprob_start_lens: list[int]
+    mamba_track_mask: torch.Tensor | None
+    mamba_prefill_track_mask_cpu: list[bool]
+    scr_splice: object
+
+    def _collect_deferred_mamba_cow_and_clear(self, reqs: list[Req], /) -> None: ...
+
+
+class Adder(Protocol):
+    """`PrefillAdder`: the budgets of the batch that is being filled."""
+
+    can_run_list: list[Req]
+    new_chunked_req: Req | None
+    page_size: int
+    rem_total_tokens: int
+    rem_input_tokens: int
+    rem_chunk_tokens: int | None
+    chunked_req_limit: int | None
+    log_input_tokens: int
+    log_hit_tokens: int
+    log_device_hit_tokens: int
+    reprocessed_log_input_tokens: int
+    reprocessed_log_hit_tokens: int
+
+    def budget_state(self) -> Any: ...
+    def ceil_paged_tokens(self, tokens: int, /) -> int: ...
+
+
+class Runner(Protocol):
+    model: torch.nn.Module
+    dtype: torch.dtype
+    attn_backend: Any
+    use_mla_backend: bool
+    prefill_cuda_graph_runner: Any
+    token_to_kv_pool: Any
+    req_to_token_pool: Any
+
+
+if TYPE_CHECKING:
+
+    class RadixCache:
+        """Stands for `UnifiedRadixCache` while mypy runs, so that a wrong call is an error."""
+
+        page_size: int
+        tree_core: Any
+        token_to_kv_pool_allocator: Any
+        req_to_token_pool: Any
+
+        def __init__(self, params: Any) -> None: ...
+        def reset(self) -> None: ...
+        def root_node_handle(self) -> Node: ...
+        def match_prefix(self, params: Any) -> Any: ...
+        def insert(self, params: Any) -> Any: ...
+        def lock(self, node: Node, skip_lock_components: Sequence[Any] = ()) -> Any: ...
+        def unlock(self, lock: Any) -> None: ...
+        def path_device_indices(self, node: Node) -> torch.Tensor: ...
+        def prefix_device_indices(self, req: Req) -> torch.Tensor: ...
+        def checkpoint(self, req: Req, *, up_to: int, **kwargs: Any) -> None: ...
+        def claim_kv_row(self, req: Req) -> bool: ...
+        def free_kv_row(self, kv: Row, ranges: list[tuple[int, int]], **kwargs: Any) -> None: ...
+        def on_release(self, req: Req, *, checkpointed: bool) -> None: ...
+        def evict(self, params: Any) -> Any: ...
+        def evict_for_alloc(self, request: Any, **kwargs: Any) -> Any: ...
+        def _evict_device_next_node(
+            self, kind: Any, tracker: dict[Any, int]
+        ) -> tuple[Node | None, bool]: ...
+        def evictable_size(self) -> int: ...
+        def full_evictable_size(self) -> int: ...
+        def mamba_evictable_size(self, *args: Any, **kwargs: Any) -> int: ...

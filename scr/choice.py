@@ -1,0 +1,85 @@
+"""Choose the record to reuse: the one whose plan computes least."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+from scr.config import Settings
+from scr.diff import common_prefix
+from scr.plan import NOWHERE, TAKEN_BACK_TOKENS, Bounds, Plan, make_plan, resume_plan, shortest_run
+from scr.records import Match, Record, compare
+from scr.report import Reason
+from scr.spans import Tokens, total_length
+
+_NEAR_TIE = 32  # Tokens that are worth computing to stay exact, and again to move nothing.
+_LITTLE_TOKENS = 256
+_CHECKPOINT_GRID = 64  # SGLang's, for a hybrid's exact states.
+_MAX_TRAILER_TOKENS = 2048
+
+
+@dataclass(frozen=True, slots=True)
+class Choice:
+    plan: Plan
+    match: Match | None = None
+    bounds: Bounds | None = None
+
+
+def choose(
+    records: Iterable[Record],
+    prompt: Tokens,
+    bounds_of: Callable[[Match], Bounds],
+    settings: Settings,
+    known: dict[Record, Match],
+    *,
+    resuming: bool = False,
+) -> Choice:
+    """Of `records`, the first wins a tie. `known` caches this prompt's diffs."""
+    best, score, matches = Choice(Plan(reason=Reason.FIRST_TURN)), (-NOWHERE, 0), []
+    for record in records:
+        if record.length < score[0] or _good_enough(best, record, prompt):
+            continue
+        if record not in known:
+            known[record] = compare(record, prompt, shortest_run(settings))
+        matches.append(match := known[record])
+        bounds = bounds_of(match)
+        plan = (resume_plan if resuming else make_plan)(match, bounds, settings)
+        edited = bool(plan.spans) and plan.spans[-1].end > match.common
+        gain = total_length(plan.spans) - _NEAR_TIE * (edited + (plan.exact_len < NOWHERE))
+        # A plan without spans is an alternative only if the prompt continues that record.
+        if not plan.spans and (not match.appends or record.exact_len < match.common):
+            gain = -2 * _NEAR_TIE
+        if (own := (gain, 0 if plan.spans else match.covered)) > score:
+            best, score = Choice(plan, match, bounds), own
+    if best.bounds is None or not best.bounds.hybrid or resuming:
+        return best
+    stops = _stops(matches, best.plan, best.bounds)
+    return dataclasses.replace(best, plan=dataclasses.replace(best.plan, stops=stops))
+
+
+def _good_enough(best: Choice, other: Record, prompt: Tokens) -> bool:
+    """Whether so little is left to compute that only a longer prefix is worth another diff."""
+    if best.match is None or best.bounds is None or not best.plan.spans:
+        return False
+    left = len(prompt) - best.bounds.prefix_len - total_length(best.plan.spans)
+    return left <= _LITTLE_TOKENS and common_prefix(other.tokens, prompt) <= best.match.common
+
+
+def _stops(matches: Sequence[Match], plan: Plan, bounds: Bounds) -> tuple[int, ...]:
+    """Where to take a hybrid's state, if this prompt has dropped the end of an earlier one.
+
+    The next may branch at the same place, or drop as much of this one. Where the text is exact
+    and unmoved, the tree's own checkpoints serve.
+    """
+    match = max(matches, key=lambda match: match.covered)
+    dropped = match.record.prompt_len - match.reach.source_end
+    if dropped <= TAKEN_BACK_TOKENS or not (plan.spans or match.runs):
+        return ()
+    wanted = [match.reach.end] if plan.spans else []
+    if dropped <= _MAX_TRAILER_TOKENS:
+        wanted.append(bounds.prompt_len - dropped - TAKEN_BACK_TOKENS)
+    grid = 1 if plan.spans else _CHECKPOINT_GRID
+    stops = [plan.spans[-1].end if plan.spans else bounds.prefix_len]
+    for stop in sorted(position // grid * grid for position in wanted):
+        if stops[-1] + _NEAR_TIE <= stop < min(bounds.limit, bounds.prompt_len - TAKEN_BACK_TOKENS):
+            stops.append(stop)
+    return tuple(stops[1:])

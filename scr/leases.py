@@ -1,0 +1,70 @@
+"""A request's hold on the record that its spans come from."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from scr.plan import Plan
+from scr.records import Match, Record
+from scr.slots import NO_PAGES, PageLedger, Pages
+from scr.spans import spans_within
+
+
+@dataclass(eq=False, slots=True)
+class Lease:
+    """`borrowed` pages follow the tree's prefix unmoved, so the request attends to them in place
+    and pins them until it ends. `sources` are pinned only until they have been copied.
+    """
+
+    ledger: PageLedger
+    match: Match
+    plan: Plan
+    record_pages: Pages  # As at admission: eviction may shorten the record's own list.
+    prefix_len: int
+    borrowed_end: int
+    borrowed: Pages
+    sources: Pages
+
+    @classmethod
+    def take(cls, ledger: PageLedger, match: Match, plan: Plan, prefix_len: int) -> "Lease":
+        """Pin what the plan reads, until `release`."""
+        record, size, first = match.record, match.record.page_size, plan.spans[0]
+        borrowed_end = prefix_len
+        if record.base <= prefix_len == first.target == first.source:
+            # Whole pages only: the request writes into the page in which the span ends.
+            borrowed_end = first.end // size * size
+        borrowed = NO_PAGES
+        if borrowed_end > prefix_len:
+            start, end = (prefix_len - record.base) // size, (borrowed_end - record.base) // size
+            borrowed = record.pages[start:end]
+        read = np.zeros(len(record.pages), dtype=np.bool_)
+        for span in spans_within(plan.spans, borrowed_end, plan.spans[-1].end):
+            start = max(span.source - record.base, 0) // size
+            read[start : math.ceil(max(span.source_end - record.base, 0) / size)] = True
+        sources = record.pages[read]
+        ledger.pin(borrowed)
+        ledger.pin(sources)
+        return cls(ledger, match, plan, record.pages, prefix_len, borrowed_end, borrowed, sources)
+
+    def extend(self, pages: Pages) -> None:
+        """Hold the row's next pages too, fresh from `PageLedger.adopt`."""
+        self.borrowed = np.concatenate([self.borrowed, pages])
+
+    def describe(self, record: Record) -> None:
+        """Note in the request's own record what its reused entries have been through."""
+        old, common = self.match.record, self.match.common
+        for span in spans_within(self.plan.spans, 0, record.length):
+            source, target = slice(span.source, span.source_end), slice(span.target, span.end)
+            record.moves[target] = old.moves[source] + (span.shift != 0)
+            record.ages[target] = old.ages[source] + (span.end > common)
+        record.exact_len = min(self.plan.exact_len, record.length)
+
+    def release_sources(self) -> None:
+        self.ledger.unpin(self.sources)
+        self.sources = NO_PAGES
+
+    def release(self) -> None:
+        self.release_sources()
+        self.ledger.unpin(self.borrowed)
+        self.borrowed = NO_PAGES

@@ -1,0 +1,202 @@
+"""What sessions remember. The rule: hold what stock SGLang would hold, for as long.
+
+So only pressure drops text, and reading a span from a record does not count as using it. What
+stock would not have stored is *spare*, and goes first. So does what an edit has superseded,
+unless the session has shown that it returns to such text.
+"""
+
+import math
+from collections import OrderedDict
+from collections.abc import Sequence
+
+from scr.config import Settings
+from scr.leases import Lease
+from scr.records import Match, Record, Snapshot
+from scr.residents import Clock, Residents
+from scr.sessions import Session, Sessions
+from scr.slots import NO_PAGES, PageLedger, Pages
+from scr.spans import Tokens
+
+_EVICTED_AT_ONCE = 128  # Tokens.
+_REPLACED_TOKENS = 16
+_INHERITED = 256  # Snapshots of earlier turns that a record lists.
+
+
+class SessionStore:
+    def __init__(
+        self,
+        settings: Settings,
+        pages: PageLedger,
+        page_size: int,
+        states: PageLedger | None = None,
+    ) -> None:
+        """With `states`, a record's pages are of use only up to its last snapshot."""
+        self.clock = Clock()
+        self.sessions = Sessions(settings, self._forget_all)
+        least = math.ceil(_EVICTED_AT_ONCE / page_size)
+        self.pages = Residents(pages, self.clock, self._pages_evicted, least)
+        self.states = Residents(
+            states or PageLedger(0, lambda _: None), self.clock, self._state_evicted
+        )
+        self.approximate: dict[Record, Session] = {}  # What a refresh could heal, oldest first.
+        self.tokens = 0  # Of all records.
+        self._settings, self._page_size, self._hybrid = settings, page_size, states is not None
+        self._owners: OrderedDict[Record, Session] = OrderedDict()  # Oldest first.
+
+    def expect(self, session: Session, prompt: Tokens) -> Record | None:
+        """A prompt has arrived. Returns the record that it appends to, for `touch`."""
+        if not session.returns and any(
+            prompt[at : at + _REPLACED_TOKENS].tobytes() == text for at, text in session.replaced
+        ):
+            session.returns = True
+            for record in session.records:
+                if record.exact_len < record.length:
+                    self._set_spare(record, False, after=0)
+        for common, record in session.records.nearest(prompt)[:1]:
+            if Match(record, common, ()).appends:
+                return record
+        return None
+
+    def touch(self, record: Record) -> None:
+        """A request that waits for these entries keeps them young, as it does its tree prefix."""
+        self.pages.used(record)
+        for snapshot in record.snapshots[-2:]:
+            self.states.used(snapshot)
+
+    def supersede(self, session: Session, match: Match) -> None:
+        """A prompt that continues this match is computed, and needs its record no more."""
+        old = match.record
+        if old not in session.records or match.common == old.length:
+            return
+        if old.exact_len == old.length and not len(old.pages):
+            return
+        self.approximate.pop(old, None)
+        if not session.returns:
+            text = old.tokens[match.common : match.common + _REPLACED_TOKENS]
+            session.replaced.append((match.common, text.tobytes()))
+            self._set_spare(old, True, after=match.common)
+
+    def keep(
+        self,
+        session: Session,
+        tokens: Tokens,
+        prompt_len: int,
+        pages: Pages = NO_PAGES,
+        *,
+        lease: Lease | None = None,
+        match: Match | None = None,
+        snapshots: Sequence[Snapshot] = (),
+    ) -> Record | None:
+        """Remember `tokens`. Their end is in `pages`, which are pinned, and the rest in the tree.
+
+        The record takes over the `snapshots`, which are among `states` already. `match` is the
+        one that the request was planned from.
+        """
+        if session.closed:
+            return None
+        base = (math.ceil(len(tokens) / self._page_size) - len(pages)) * self._page_size
+        record = Record.fresh(tokens, min(prompt_len, len(tokens)), base, pages, self._page_size)
+        if lease is not None:
+            lease.describe(record)
+            snapshots = [*_inherited(lease), *snapshots]
+        record.snapshots = [s for s in snapshots if len(s.pages) and s.position <= len(tokens)]
+        for snapshot in record.snapshots:
+            snapshot.records.append(record)
+        self.pages.add(record, spare=lease is None)
+
+        # The tree has all of an exact record that a prompt appends to.
+        old = match.record if match and match.appends else None
+        if old and old.exact_len == old.length and old.base <= record.base:
+            self._forget(old)
+        if (previous := session.records.newest) and previous not in self.pages:
+            self._forget(previous)
+        while prefix := session.records.prefix_of(record.text):
+            self._forget(prefix)
+        session.records.add(record)
+        session.version += 1
+        self._owners[record] = session
+        self.tokens += record.length
+        if record.exact_len < record.length:
+            self.approximate[record] = session
+        self.sessions.touch(session)
+        self._cut_to_last_state(record)
+        return record
+
+    def trim(self) -> None:
+        """Hold the operator's bounds."""
+        self.pages.trim(self._settings.pool_fraction)
+        self.states.trim(self._settings.pool_fraction)
+        while self.tokens > self._settings.max_record_tokens:
+            self._forget(self.pages.oldest_spare() or next(iter(self._owners)))
+
+    def heal(self, record: Record, end: int) -> None:
+        """The tree takes over the record's first `end` tokens, a whole number of pages."""
+        session = self._owners[record]
+        if end + self._page_size > record.length:  # What is left would not fill a page.
+            tokens = record.tokens[:end]
+            self._forget(record)
+            self.keep(session, tokens, record.prompt_len)
+            return
+        taken = max(end - record.base, 0) // self._page_size
+        self.pages.keep_only(record, taken, len(record.pages))
+        record.moves[:end] = record.ages[:end] = 0
+        record.base, record.exact_len = max(record.base, end), max(record.exact_len, end)
+        session.version += 1
+
+    def _set_spare(self, record: Record, spare: bool, after: int) -> None:
+        self.pages.set_spare(record, spare)
+        for snapshot in record.snapshots:
+            if snapshot.position > after:
+                self.states.set_spare(snapshot, spare or snapshot.extra)
+
+    def _pages_evicted(self, record: Record) -> None:
+        self._owners[record].version += 1
+        for snapshot in [s for s in record.snapshots if s.position > record.held]:
+            self._unlist(record, snapshot)
+        self._cut_to_last_state(record)
+
+    def _state_evicted(self, snapshot: Snapshot) -> None:
+        for record in list(snapshot.records):
+            self._owners[record].version += 1
+            self._unlist(record, snapshot)
+            self._cut_to_last_state(record)
+        self.states.drop(snapshot)
+
+    def _cut_to_last_state(self, record: Record) -> None:
+        """Then forget a record that has nothing left. A session's newest still tells of it."""
+        if self._hybrid:
+            last = max((snapshot.position for snapshot in record.snapshots), default=0)
+            self.pages.keep_only(record, 0, math.ceil(max(last - record.base, 0) / self._page_size))
+        if record.exact_len < record.length and not len(record.pages):
+            self.pages.drop(record)
+        if record not in self.pages and record is not self._owners[record].records.newest:
+            self._forget(record)
+
+    def _forget_all(self, session: Session) -> None:
+        for record in list(session.records):
+            self._forget(record)
+
+    def _forget(self, record: Record) -> None:
+        if (session := self._owners.pop(record, None)) is None:
+            return
+        session.records.remove(record)
+        session.version += 1
+        self.tokens -= record.length
+        self.approximate.pop(record, None)
+        self.pages.drop(record)
+        for snapshot in list(record.snapshots):
+            self._unlist(record, snapshot)
+
+    def _unlist(self, record: Record, snapshot: Snapshot) -> None:
+        record.snapshots.remove(snapshot)
+        snapshot.records.remove(record)
+        if not snapshot.records:
+            self.states.drop(snapshot)
+
+
+def _inherited(lease: Lease) -> list[Snapshot]:
+    """The source's snapshots within the text that the request continues unchanged."""
+    first, old = next(iter(lease.plan.spans), None), lease.match.record
+    if first is None or first.end > lease.match.common or first.target > old.exact_len:
+        return []
+    return [s for s in old.snapshots if first.target < s.position <= first.end][-_INHERITED:]
