@@ -31,7 +31,15 @@ FLAGS = [
     *("--scr-max-sessions", 14, "--scr-session-ttl", 20, "--admin-api-key", "soak"),
 ]
 EVENTS = {"edit": 70, "retry": 4, "samples": 4, "parallel": 4, "side": 4, "exact": 2}
-EVENTS |= {"anonymous": 3, "salted": 2, "abort": 3, "disconnect": 2, "close": 2}
+EVENTS |= {
+    "fork": 5,
+    "rewind": 5,
+    "anonymous": 3,
+    "salted": 2,
+    "abort": 3,
+    "disconnect": 2,
+    "close": 2,
+}
 
 
 class Storm:
@@ -51,7 +59,8 @@ class Conversation:
         self._storm, self._name, self._editor = storm, name, Editor(name)
         shared = Editor("shared").text(200)
         self._prompt = self._tokens = shared[:60] + self._editor.text(40) + shared[60:]
-        self._oracle = SessionOracle(storm.oracle, TOLERANCE, memory=40)
+        self._oracle = SessionOracle(storm.oracle, TOLERANCE, memory=200)
+        self._past: deque[list[int]] = deque([self._tokens], maxlen=6)
         self._trail: deque[str] = deque(maxlen=5)
 
     def step(self) -> None:
@@ -60,6 +69,8 @@ class Conversation:
         self._storm.count(event)
         self._event = event
         prompt = self._prompt if event == "retry" else editor.edit(self._tokens, SIZE)
+        if event in ("fork", "rewind"):
+            prompt = editor.random.choice(self._past) + editor.text(editor.random.randrange(1, 60))
         count = editor.random.choice([1, 2, 3, 8])
         if event in ("anonymous", "salted"):
             fields = {"session_id": name, "cache_salt": str(prompt)} if event == "salted" else {}
@@ -67,6 +78,8 @@ class Conversation:
             self._check(prompt, client.generate(prompt, count, **fields), stranger)
         elif event == "side":
             self._send(prompt[:30] + editor.text(30), count)
+        elif event == "fork":
+            self._send(prompt, count)
         elif event == "samples":
             sampled = {"session_id": name, "sampling_params": {"temperature": 1.0}}
             for reply in client.samples(prompt, count, 3, **sampled):
@@ -80,6 +93,7 @@ class Conversation:
         else:
             reply = self._send(prompt, count, scr={"exact": event == "exact"})
             self._prompt, self._tokens = prompt, prompt + reply.tokens
+            self._past.append(self._tokens)
 
     def _send(self, prompt: list[int], count: int, **fields: Any) -> Reply:
         # SGLang mixes prefill with decode only where nobody asks for logprobs.

@@ -138,7 +138,7 @@ def _chains(index: _BlockIndex, targets: Indices, buckets: Indices) -> Iterator[
     if not len(targets):
         return
     # Text that survives has a seed per block. Where there are far more, a sample will do.
-    most = _MAX_SEEDS + _MAX_COPIES * int(targets[-1]) // index.block
+    most = 2 * _STRIDE + _MAX_COPIES * int(targets[-1]) // index.block
     step = -(-int(index.copies[buckets].sum()) // most)
     targets, buckets = targets[::step], buckets[::step]
     copies = index.copies[buckets]

@@ -56,11 +56,13 @@ class Plan:
             return 0
         return self.snapshot.age + (self.spans[-1].end > match.common)
 
-    def report(self, prompt_len: int, prefix_len: int, reason: Reason | None = None) -> Report:
+    def report(self, prompt_len: int, prefix_len: int) -> Report:
         approximate = max(prompt_len - self.exact_len, 0)
-        reason = reason or self.reason
-        state = self.snapshot.kind if self.snapshot else None
-        return Report(prompt_len, prefix_len, self.spans, reason, approximate, state)
+        report = Report(prompt_len, prefix_len, self.spans, self.reason, approximate)
+        if (state := self.snapshot) is None:
+            return report
+        seen = state.position if state.kind == "checkpoint" else None
+        return dataclasses.replace(report, state=state.kind, state_tokens=seen)
 
 
 def shortest_run(settings: Settings) -> int:
@@ -122,8 +124,6 @@ def _continue_from(
     if not plan.spans:
         return None
     surplus = seen - plan.spans[-1].source_end
-    if state.kind == "checkpoint" and surplus:  # The report gives its position by the last span.
-        return None
     if plan.spans[-1].end <= match.common:
         # No edit, so an exact conversation stays exact.
         lenient = match.record.exact_len < seen <= bounds.prompt_len

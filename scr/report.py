@@ -35,6 +35,7 @@ class Report:
     reason: Reason | None
     approximate_tokens: int = 0
     state: State | None = None
+    state_tokens: int | None = None  # Of the source, that a checkpoint has seen.
 
     @property
     def reused_tokens(self) -> int:
@@ -56,6 +57,7 @@ class Report:
             "reason": None if self.reason is None else self.reason.value,
             "approximate_tokens": self.approximate_tokens,
             "state": self.state,
+            **({} if self.state_tokens is None else {"state_tokens": self.state_tokens}),
         }
 
     @classmethod
@@ -67,4 +69,5 @@ class Report:
             None if value["reason"] is None else Reason(value["reason"]),
             value["approximate_tokens"],
             value["state"],
+            value.get("state_tokens"),
         )

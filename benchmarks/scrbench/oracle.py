@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, DynamicCache
 
+from scr.report import Report
 from scr.spans import Span
 from scrbench.client import Reply
 
@@ -104,14 +105,14 @@ class Oracle:
     def exact_error(self, prompt: Sequence[int], reply: Reply) -> float:
         return max(token_errors(self.run(prompt, reply.tokens), reply))
 
-    def states(self, source: Transcript, kind: str, spans: Sequence[Span]) -> list[State]:
-        """What a report may mean. A checkpoint has seen the source up to the last span's end."""
-        if kind != "checkpoint":
-            return source.states[kind]
-        position, (start, state) = spans[-1].source_end, source.spliced
+    def states(self, source: Transcript, report: Report) -> list[State]:
+        """Those of the source that the report may mean."""
+        position, (start, state) = report.state_tokens, source.spliced
+        if position is None:
+            return source.states[report.state] if report.state else [{}]
         if position <= source.exact_len:
             return self.run(source.tokens[:position], []).states["prompt"]
-        if position <= start:  # Only an earlier turn can have stopped there.
+        if not start < position <= len(source.tokens):  # Only another turn can have stopped there.
             return []
         rest = self.run(source.tokens[:position], [], [Span(0, 0, start)], source, False, state)
         return rest.states["prompt"]
@@ -175,11 +176,10 @@ class SessionOracle:
         exact = self.oracle.run(prompt, reply.tokens) if retracted else None
         best = float("inf")
         # The server may or may not have fed a reply's last token before it kept the state.
-        snapshot = reply.meta.get("scr", {}).get("state")
         starts: Iterable[tuple[Transcript | None, State | None]] = (
             (source, state)
             for source in sources
-            for state in (self.oracle.states(source, snapshot, spans) if snapshot else [{}])
+            for state in self.oracle.states(source, reply.report)
         )
         for source, state in starts if spans else [(None, None)]:
             hybrid: dict[str, Any] = {"state": state, "withheld": int(one_of_many)}

@@ -5,7 +5,7 @@ from scr.config import InvalidInputError, Options, Settings
 
 def test_defaults_are_the_documented_ones():
     settings = Settings.from_env({})
-    assert (settings.max_spans, settings.min_span_tokens) == (6, 16)
+    assert (settings.max_spans, settings.min_span_tokens) == (64, 16)
     assert (settings.repair_tokens, settings.tail_tokens) == (48, 16)
 
 

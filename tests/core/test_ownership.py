@@ -8,15 +8,17 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
+from scr.choice import choose
 from scr.config import Settings
-from scr.plan import Bounds, make_plan
-from scr.records import best_match
-from scr.sessions import MAX_RECORDS, SessionKey, SessionStore
+from scr.leases import Lease
+from scr.plan import Bounds
+from scr.sessions import SessionKey
 from scr.slots import PageLedger
 from scr.spans import spans_within
+from scr.store import SessionStore
 from scrbench.edits import Editor
 
-CAPACITY = 4000
+CAPACITY = 8000
 
 
 @dataclass(eq=False)
@@ -39,6 +41,7 @@ class Ownership(RuleBasedStateMachine):
             max_sessions=3,
             session_ttl=50,
             pool_fraction=fraction,
+            max_record_tokens=1500,
         )
         self.contents = {}  # Page number: its session and its tokens.
         self.ledger = PageLedger(CAPACITY, self.free)
@@ -56,25 +59,31 @@ class Ownership(RuleBasedStateMachine):
     @rule(name=st.sampled_from("aaaabcd"), seed=st.integers(0, 999), fresh=st.integers(0, 9))
     def admit(self, name, seed, fresh):
         self.now += 1
-        session = self.store.join(SessionKey(name), self.now, fresh=fresh == 9)
+        session = self.store.sessions.join(SessionKey(name), self.now, fresh=fresh == 9)
         self.sessions += [session] * (session not in self.sessions)
         editor = Editor(seed)
-        last = session.records[-1].tokens.tolist() if session.records else editor.text(120)
+        recent = [record.tokens.tolist() for record in session.records.recent(3) if record.length]
+        last = editor.random.choice(recent) if recent else editor.text(120)
         tokens = np.array(editor.edit(last, 120), dtype=np.int32)
-        match, lease = best_match(session.records, tokens, 6, {}), None
-        if match:
+        self.store.expect(session, tokens)
+
+        def bounds(match):
             prefix = min(match.common, match.record.base) // self.size * self.size
-            bounds = Bounds(len(tokens), prefix, len(tokens) - 1, match.record.base, 5)
-            if (plan := make_plan(match, bounds, self.settings)).spans:
-                lease = self.store.lease(match, plan, prefix)
-        self.running.append(Request(session, tokens, match, lease))
+            return Bounds(len(tokens), prefix, len(tokens) - 1, match.record.base, 5)
+
+        choice = choose(session.records.candidates(tokens, 6), tokens, bounds, self.settings, {})
+        lease = None
+        if choice.plan.spans:
+            lease = Lease.take(self.ledger, choice.match, choice.plan, choice.bounds.prefix_len)
+        self.running.append(Request(session, tokens, choice.match, lease))
 
     @precondition(lambda self: self.running)
     @rule(pick=st.integers(0, 9))
     def relocate(self, pick):
         request = self.running[pick % len(self.running)]
         if request.lease and not request.relocated:
-            self.store.release_sources(request.lease)
+            request.lease.release_sources()
+            self.store.supersede(request.session, request.match)
             request.relocated = True
 
     @precondition(lambda self: self.running)
@@ -83,7 +92,7 @@ class Ownership(RuleBasedStateMachine):
         request = self.running.pop(pick % len(self.running))
         lease, tokens, size = request.lease, request.tokens, self.size
         if lease and not admitted:
-            return self.store.release(lease)
+            return lease.release()
         start = len(tokens) // size * size
         if lease:
             start = max(lease.plan.spans[0].target // size * size, lease.borrowed_end)
@@ -93,10 +102,15 @@ class Ownership(RuleBasedStateMachine):
         for index, page in enumerate(own.tolist()):
             assert page not in self.contents
             self.contents[page] = request.session, tokens[start + index * size :][:size].tolist()
-        replaces = request.match.record if request.match and request.match.continues else None
+        pages = np.concatenate([lease.borrowed, own]) if lease else own
         self.store.keep(
-            request.session, tokens, len(tokens), lease=lease, own=own, replaces=replaces
+            request.session, tokens, len(tokens), pages, lease=lease, match=request.match
         )
+        self.ledger.unpin(own)
+        if lease:
+            lease.release()
+        self.store.trim()
+        assert self.store.tokens <= 1500
         assert self.ledger.idle <= self.settings.pool_fraction * CAPACITY
 
     @rule(pages=st.integers(1, 200))
@@ -115,7 +129,7 @@ class Ownership(RuleBasedStateMachine):
     @rule(event=st.sampled_from(["a", "b", "flush", "pause"]))
     def interfere(self, event):
         self.now += 60 * (event == "pause")
-        self.store.end_all() if event == "flush" else self.store.end(event)
+        self.store.sessions.end_all() if event == "flush" else self.store.sessions.end(event)
 
     @invariant()
     def pages_are_counted_and_intact(self):
@@ -127,14 +141,15 @@ class Ownership(RuleBasedStateMachine):
                 assert self.read(request.session, lease.borrowed) == expected
                 self.check_sources(request)
         for session in self.sessions:
-            assert len(session.records) <= (0 if session.closed else MAX_RECORDS)
+            assert not (session.closed and session.records)
             for record in session.records:
                 listed |= set(record.pages.tolist())
-                if not record.evicted:
-                    assert self.read(session, record.pages) == record.tokens[record.base :].tolist()
+                held = record.tokens[record.base : record.held].tolist()
+                assert self.read(session, record.pages) == held
+        assert self.store.tokens == sum(r.length for s in self.sessions for r in s.records)
         assert set(self.contents) == pinned | listed
         assert (self.ledger.pinned, self.ledger.idle) == (len(pinned), len(listed - pinned))
-        assert len(self.store) == sum(not session.closed for session in self.sessions) <= 3
+        assert len(self.store.sessions) == sum(not session.closed for session in self.sessions) <= 3
 
     def check_sources(self, request):
         lease = request.lease
@@ -153,10 +168,3 @@ class Ownership(RuleBasedStateMachine):
 
 TestOwnership = Ownership.TestCase
 TestOwnership.settings = settings(max_examples=80, stateful_step_count=60)
-
-
-def test_sessions_expire_by_the_time_that_requests_carry():
-    store = SessionStore(Settings(session_ttl=10), PageLedger(1, print), 1)
-    old, young = store.join(SessionKey("old"), 0), store.join(SessionKey("young"), 8)
-    store.join(SessionKey("other"), 11)
-    assert (old.closed, young.closed) == (True, False)

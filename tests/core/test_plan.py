@@ -5,9 +5,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from scr.choice import choose
 from scr.config import Settings
 from scr.plan import Bounds, make_plan, resume_plan, shortest_run
-from scr.records import Record, Snapshot, best_match, compare
+from scr.records import Record, Snapshot, compare
 from scr.slots import NO_PAGES
 from scr.spans import Span, gaps_within, reach, spans_within, total_length, without_position
 from scrbench.edits import Editor
@@ -123,7 +124,7 @@ def test_worn_tokens_are_recomputed():
 def test_a_retracted_request_resumes_from_all_its_approximate_entries_or_none(hybrid):
     record = record_of(OLD[:275], base=128)
     record.exact_len = 190
-    record.snapshots["prompt"] = Snapshot(275, np.arange(1))
+    record.snapshots.append(Snapshot("prompt", 275, np.arange(1)))
     match = compare(record, np.array(OLD[:276], dtype=np.int32), 64)
 
     def resume(prefix_len):
@@ -141,10 +142,55 @@ def test_a_sample_does_not_splice_another_record():
     assert resume_plan(match, bounds, Settings()).reason == "evicted"
 
 
-def test_the_best_record_wins_and_the_newest_on_a_tie():
-    first, twin, side = record_of(OLD), record_of(OLD), record_of(OLD[:50])
-    match = best_match([first, twin, side], np.array(CUT, dtype=np.int32), 64, {})
-    assert match.record is twin
+def chosen(records, prompt, prefix_len=0, hybrid=False):
+    def bounds(match):
+        return Bounds(len(prompt), prefix_len, len(prompt) - 1, match.record.base, 3, hybrid)
+
+    return choose(records, np.array(prompt, dtype=np.int32), bounds, Settings(), {})
+
+
+def test_the_first_record_wins_a_tie():
+    side, first, twin = record_of(OLD[:50]), record_of(OLD), record_of(OLD)
+    assert chosen([side, first, twin], CUT).match.record is first
+
+
+def test_the_source_is_the_record_whose_plan_computes_least():
+    """All of the first survives, but in runs that are mostly repair windows."""
+    prompt = list(range(2000))
+    chopped = record_of([t for start in range(0, 2000, 80) for t in (-1, *prompt[start:][:80])])
+    half = record_of([-1, *prompt[:1200]])
+    assert chosen([chopped, half], prompt).match.record is half
+
+
+def test_on_a_near_tie_an_append_beats_a_move_and_exact_beats_approximate():
+    prompt = list(range(1000))
+    moved, private = record_of([-1, *prompt[:600]]), record_of(prompt[:540], base=0)
+    private.exact_len = 0
+    assert chosen([moved, private], prompt).match.record is private
+    assert not chosen([private, record_of(prompt[:520])], prompt, 520).plan.spans
+
+
+def with_states(tokens, **positions):
+    record = record_of(tokens, base=0, prompt_len=positions["prompt"])
+    record.snapshots += [Snapshot(kind, at, np.arange(1)) for kind, at in positions.items()]
+    return record
+
+
+@pytest.mark.parametrize("dropped", [9, 120, 600])
+def test_no_state_is_used_that_has_seen_what_the_prompt_drops_after_its_last_run(dropped):
+    document, new = list(range(800)), [-2, *range(800), *range(5000, 5030)]
+    old = [-1, *document, *range(2000, 2000 + dropped)]
+    assert not chosen([with_states(old, prompt=len(old))], new, hybrid=True).plan.spans
+    plan = chosen([with_states(old, checkpoint=700, prompt=len(old))], new, hybrid=True).plan
+    assert plan.snapshot.position == plan.spans[-1].source_end == 700
+
+
+def test_a_dropped_tail_makes_the_prefill_pause_where_the_next_prompt_may_branch():
+    old = list(range(1000))
+    record = with_states(old, checkpoint=500, prompt=1000)
+    record.exact_len = 0
+    plan = chosen([record], [*old[:900], *range(2000, 2300)], hybrid=True).plan
+    assert plan.stops == (900, 1200 - 100 - 8)
 
 
 @given(st.lists(st.integers(0, 60), unique=True, max_size=10), st.integers(0, 60), st.data())

@@ -68,18 +68,18 @@ def test_recent_turns_survive_a_summary(tiny, editor):
 def test_a_hundred_turns_of_edits_and_appends(tiny, editor):
     session, computed, total = tiny.session(), 0, 0
     session.send(editor.text(600))
-    before = tiny.client.usage()["idle_slots"]
     for turn in range(100):
         tokens, start = session.tokens, editor.random.randrange(50, 400)
         if turn % 3 == 0:
             tokens = tokens[:start] + tokens[start + 42 :]
+        before = tiny.client.usage()["idle_slots"]
         report = session.send(tokens + editor.text(10))
         computed, total = computed + report.computed_tokens, total + report.prompt_tokens
         if turn % 3:
             assert [span.shift for span in report.spans] == [0]
             assert report.computed_tokens <= 11
+            assert tiny.client.usage()["idle_slots"] - before <= 11 + 4
     assert computed <= 100 * 11 + 34 * REPAIR + total // 100  # The last for the staleness bound.
-    assert tiny.client.usage()["idle_slots"] - before <= len(session.tokens)
 
 
 def test_an_append_copies_nothing(lab, editor):

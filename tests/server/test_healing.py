@@ -79,7 +79,8 @@ def test_a_refresh_in_a_full_pool_evicts_nobody(lab, editor):
 
 
 def test_the_staleness_bound(lab, editor):
-    with lab.serve("--scr-max-staleness", 3) as running:
+    """With room for one record, so that it cannot go back to the first."""
+    with lab.serve("--scr-max-staleness", 3, "--scr-max-record-tokens", 400) as running:
         session, text = running.session(), editor.text(300)
         reports = [session.send(editor.text(5) + text) for _ in range(9)]
         assert [report.reason for report in reports[1:]] == [None, None, None, "max_staleness"] * 2

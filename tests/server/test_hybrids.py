@@ -54,7 +54,7 @@ def test_no_approximate_state_reaches_others(hybrid, editor):
     session.send(old)
     new = old[:200] + editor.text(150) + old[260:]
     report = session.send(new, 300)
-    assert report.state == "prompt"
+    assert report.state in ("prompt", "checkpoint")
     for length in (100, 256, 350, report.spans[-1].target, 399, 448, 640, len(new)):
         hybrid.assert_exact(new[:length] + editor.text(5), session_id=f"{session.id} {length}")
     hybrid.assert_exact(new, session_id="another")
@@ -76,14 +76,71 @@ def test_all_before_the_first_span_is_checkpointed_or_reused(hybrid, editor):
 
 
 def test_a_retry_has_not_seen_the_discarded_reply(hybrid, editor):
+    hybrid.client.flush()  # A reply's snapshot takes only a state that is free.
     session, old = hybrid.session(), editor.text(500)
     session.send(old)
     prompt = old[:50] + old[100:]
     session.send(prompt, 20)
     assert session.send(prompt, 20).state == "prompt"
     assert session.send(session.tokens + editor.text(3)).state == "reply"
-    # Now both snapshots have seen that reply.
-    assert not session.send(prompt).spans
+    assert session.send(prompt).state == "prompt"  # That of the earlier turn.
+
+
+@pytest.mark.parametrize("first_edit", [False, True])
+@pytest.mark.parametrize("kept", [0, 20])
+def test_a_chat_that_was_dropped_leaves_no_trace(hybrid, editor, first_edit, kept):
+    """A timestamp changes, and the chat after a document gives way to a new one."""
+    head, stamps, document = editor.text(30), [editor.text(8) for _ in "abc"], editor.text(800)
+    start, new, logprobs = editor.text(kept), editor.text(30), []
+    for _ in range(2):
+        session = hybrid.session(cache_salt=str(editor.text(3)))
+        if not first_edit:
+            session.send(head + stamps[0] + document)
+        session.send(head + stamps[1] + document + start + editor.text(600))
+        report = session.send(head + stamps[2] + document + start + new)
+        logprobs.append([value for value, *_ in session.reply.meta["output_top_logprobs"][0]])
+        assert first_edit or report.reused_tokens > 600
+    assert logprobs[0] == pytest.approx(logprobs[1], abs=hybrid.lab.tolerance)
+
+
+def test_an_approximate_session_rewinds_forks_and_drops_its_trailer(hybrid, editor):
+    session, old = hybrid.session(), editor.text(700)
+    session.send(old)
+    turns = [old[:50] + old[120:]]
+    for _ in range(4):
+        session.send(turns[-1] + editor.text(40))
+        turns.append(session.tokens)
+    for turn in (turns[2], turns[1], turns[4]):
+        assert session.send(turn + editor.text(40)).computed_tokens <= 40 + 4
+    history = session.tokens
+    for _ in range(3):
+        history = history + editor.text(200)
+        report = session.send(history + editor.text(60))
+    assert report.state == "checkpoint"
+    assert report.computed_tokens <= 200 + 60 + 8
+
+
+def test_an_edit_reuses_the_trees_checkpoint_when_no_state_is_free(hybrid, editor):
+    hybrid.client.flush()
+    for _ in range(64):
+        hybrid.client.generate(editor.text(70), 1)
+    session, old = hybrid.session(), editor.text(500)
+    session.send(old)
+    for _ in range(3):
+        hybrid.client.generate(editor.text(70), 1)
+    assert hybrid.client.usage()["snapshots"] == 0
+    report = session.send(old[:50] + old[90:] + editor.text(20))
+    assert report.state == "checkpoint"
+    assert report.reused_tokens >= 448 - 90 - 48
+
+
+def test_exact_samples_leave_a_session_that_goes_on(hybrid, editor):
+    hybrid.client.flush()
+    session, prompt = hybrid.session(), editor.text(400)
+    fields = {"session_id": session.id, "scr": {"exact": True}}
+    for reply in hybrid.client.samples(prompt, 2, 3, **fields):
+        assert session.check(prompt, reply, one_of_many=True).reason == "exact"
+    assert session.send(prompt[:50] + prompt[90:] + editor.text(20)).spans
 
 
 def test_all_samples_continue_from_the_reported_state(hybrid, editor):

@@ -39,7 +39,7 @@ def test_metrics_and_log_lines_follow_the_reports(smol, editor):
 
 def test_server_info_shows_the_settings(smol):
     settings = smol.client.info()["scr"]
-    assert (settings["max_sessions"], settings["max_spans"]) == (500, 6)
+    assert (settings["max_sessions"], settings["max_spans"]) == (500, 64)
 
 
 def test_the_example_reuses(smol):

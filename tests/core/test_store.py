@@ -1,0 +1,135 @@
+"""Sessions hold what stock SGLang would, and give it up in the same order."""
+
+import numpy as np
+import pytest
+
+from scr.choice import choose
+from scr.config import Settings
+from scr.leases import Lease
+from scr.plan import Bounds
+from scr.sessions import SessionKey
+from scr.slots import PageLedger
+from scr.store import SessionStore
+
+
+class World:
+    """A store whose tree holds nothing, so that every record is in pages."""
+
+    def __init__(self, **settings):
+        self.settings, self.ledger = Settings(**settings), PageLedger(10**6, lambda _: None)
+        self.store = SessionStore(self.settings, self.ledger, 1)
+
+    def join(self, name="a", now=0):
+        return self.store.sessions.join(SessionKey(name), now)
+
+    def returning(self, name):
+        self.join(name)
+        return self.join(name)
+
+    def send(self, prompt, name="a"):
+        """Returns the record and the tokens computed."""
+        session, tokens = self.join(name), np.array(prompt, dtype=np.int32)
+        self.store.expect(session, tokens)
+
+        def bounds(match):
+            return Bounds(len(tokens), 0, len(tokens) - 1, 0, 99)
+
+        choice = choose(session.records.candidates(tokens, 64), tokens, bounds, self.settings, {})
+        lease = Lease.take(self.ledger, choice.match, choice.plan, 0) if choice.plan.spans else None
+        if lease and choice.match.continues:
+            self.store.supersede(session, choice.match)
+        own = self.ledger.adopt(len(tokens) - (lease.borrowed_end if lease else 0))
+        pages = np.concatenate([lease.borrowed, own]) if lease else own
+        record = self.store.keep(session, tokens, len(tokens), pages, lease=lease)
+        record.exact_len = 0
+        self.store.pages.set_spare(record, False)
+        self.ledger.unpin(own)
+        if lease:
+            lease.release()
+        self.store.trim()
+        return record, choice.plan.report(len(tokens), 0).computed_tokens
+
+
+def text(number, length=1000):
+    return list(range(number * 10**4, number * 10**4 + length))
+
+
+def test_branches_share_their_trunk_and_each_is_found_among_hundreds():
+    world = World()
+    branches = [text(0) + text(n, 100) for n in range(1, 300)]
+    for branch in branches:
+        world.send(branch)
+    assert world.ledger.idle == 1000 + 299 * 100
+    assert {world.send([*branch, 7])[1] for branch in branches} == {1}
+    assert len(world.join().records) == 299  # Each has merged into its own next turn.
+
+
+def test_a_moved_source_is_found_among_many_records():
+    world = World()
+    for number in range(1, 60):
+        world.send(text(0, 30) + text(number))
+    assert {world.send([*text(0, 30), 5, *text(n)])[1] for n in range(1, 60)} == {1 + 48 + 16}
+
+
+def test_eviction_takes_the_end_of_the_least_recent_record():
+    world = World()
+    old, young = world.send(text(1))[0], world.send(text(2), "b")[0]
+    now = world.store.clock.tick()
+    assert world.store.pages.evict(300) == 300
+    assert (old.held, young.held) == (700, 1000)
+    newest = world.send(text(3), "c")[0]
+    assert world.store.pages.evict(5000, before=now) == 1700
+    assert newest.held == 1000
+
+
+def test_a_superseded_record_stays_but_goes_first():
+    world = World()
+    other, old = world.send(text(1), "b")[0], world.send(text(2))[0]
+    world.send(text(2)[100:])
+    assert old.held == 1000
+    world.store.pages.evict(1000)
+    assert (other.held, old.held) == (1000, 0)
+
+
+def test_a_session_that_returns_to_superseded_text_keeps_it_as_stock_would():
+    """Five agents read one document. The pool is full, of others' older records."""
+    world, agents = World(), [text(number, 20) + text(9) for number in range(5)]
+    for number in range(20):
+        world.send(text(20 + number), str(number))
+    costs = []
+    for _ in range(4):
+        for agent in agents:
+            agent += [len(agent)] * 10
+            costs.append(world.send(agent)[1])
+            world.store.pages.evict(500)
+    assert costs[10:] == [10] * 10
+
+
+def test_the_host_memory_of_records_is_bounded():
+    world = World(max_record_tokens=3500)
+    for number in range(9):
+        world.send(text(number), str(number % 2))
+    assert (world.store.tokens, world.ledger.idle) == (3000, 3000)
+
+
+@pytest.mark.parametrize("live", [1, 6])
+def test_a_stream_of_new_ids_pushes_out_its_own(live):
+    world = World(max_sessions=8)
+    sessions = [world.returning(f"live {number}") for number in range(live)]
+    for number in range(100):
+        world.join(str(number))
+    assert not any(session.closed for session in sessions)
+    assert len(world.store.sessions) == 8
+
+
+def test_new_sessions_take_the_places_of_old_ones():
+    world = World(max_sessions=8)
+    sessions = [world.returning(str(number)) for number in range(20)]
+    assert [session.closed for session in sessions] == [True] * 12 + [False] * 8
+
+
+def test_sessions_expire_by_the_time_that_requests_carry():
+    world = World(session_ttl=10)
+    old, young = world.join("old", 0), world.join("young", 8)
+    world.join("other", 11)
+    assert (old.closed, young.closed) == (True, False)
