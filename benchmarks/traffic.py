@@ -21,6 +21,7 @@ def main() -> None:
     parser.add_argument("--model", choices=FAMILIES, default="dense")
     parser.add_argument("--url", help="use this server, and flush its cache again and again")
     parser.add_argument("--seeds", type=int, default=1, help="of the random kind, `mixed`")
+    parser.add_argument("--full", action="store_true", help="fill the pools before each play")
     parser.add_argument("--kinds", nargs="+", metavar="NAME", help="default: all of the model's")
     parser.add_argument("server_flags", nargs="*", help=argparse.SUPPRESS)
     args = parser.parse_args()
@@ -33,19 +34,16 @@ def main() -> None:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             flags = ["--model-path", tiny.build(FAMILIES[args.model], folder), *FLAGS]
             url = stack.enter_context(server.running([*flags, *args.server_flags])).url
-        print("SCR's tokens over stock's, on a server that is empty at first, and on a full one")
         for name in args.kinds or limits:
             kind, most = limits[name]
             for seed in range(args.seeds if kind is traffic.mixed else 1):
-                empty, full = (
-                    traffic.compare(Client(url), kind, seed, full=f) for f in (False, True)
-                )
-                for who in empty:
+                shares = traffic.compare(Client(url), kind, seed, full=args.full)
+                for who, share in shares.items():
                     print(
-                        f"{name:22} {who:9} {empty[who]:5.2f} {full[who]:5.2f}  (limit {most})",
+                        f"{name:22} {who:9} {share:.2f} of stock's tokens (limit {most})",
                         flush=True,
                     )
-                    over += [name] * (max(empty[who], full[who]) > most)
+                    over += [name] * (share > most)
     sys.exit(f"Over the limit: {', '.join(over)}" if over else 0)
 
 

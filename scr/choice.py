@@ -13,7 +13,7 @@ from scr.spans import Tokens, total_length
 
 _NEAR_TIE = 32  # Tokens that are worth computing to stay exact, and again to move nothing.
 _LITTLE_TOKENS = 256
-_CHECKPOINT_GRID = 64  # SGLang's, for a hybrid's exact states.
+CHECKPOINT_GRID = 64  # SGLang's, for a hybrid's exact states.
 _MAX_TRAILER_TOKENS = 2048
 
 
@@ -77,7 +77,7 @@ def _stops(matches: Sequence[Match], plan: Plan, bounds: Bounds) -> tuple[int, .
     wanted = [match.reach.end] if plan.spans else []
     if dropped <= _MAX_TRAILER_TOKENS:
         wanted.append(bounds.prompt_len - dropped - TAKEN_BACK_TOKENS)
-    grid = 1 if plan.spans else _CHECKPOINT_GRID
+    grid = 1 if plan.spans else CHECKPOINT_GRID
     stops = [plan.spans[-1].end if plan.spans else bounds.prefix_len]
     for stop in sorted(position // grid * grid for position in wanted):
         if stops[-1] + _NEAR_TIE <= stop < min(bounds.limit, bounds.prompt_len - TAKEN_BACK_TOKENS):

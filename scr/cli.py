@@ -27,7 +27,10 @@ def serve_parser() -> argparse.ArgumentParser:
                 flag_name(name), dest=name, action="store_const", const="true", help=text
             )
         else:
-            parser.add_argument(flag_name(name), dest=name, metavar="VALUE", help=text)
+            action = "append" if name == "session_header" else "store"
+            parser.add_argument(
+                flag_name(name), dest=name, action=action, metavar="VALUE", help=text
+            )
     parser.add_argument(
         "--scr-disable",
         dest="disable",

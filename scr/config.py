@@ -88,8 +88,11 @@ class Settings(BaseModel):
     )
     session_header: str = Field(
         default="X-Session-Id",
-        pattern=r"^[A-Za-z0-9_-]+$",
-        description="the request header that names the session",
+        pattern=r"^[A-Za-z0-9_-]+(,[A-Za-z0-9_-]+)*$",
+        description="a request header that names the session; of several, the first present counts",
+    )
+    known_ids: Literal["on", "off"] = Field(
+        default="on", description="off: ignore the ids that Claude Code, Codex and pi send unasked"
     )
     log_requests: bool = Field(
         default=False, description="log one line of counts per request, with no prompt text"

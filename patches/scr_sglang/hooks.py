@@ -30,7 +30,7 @@ def table() -> list[Hook]:
     # fmt: off
     rows = [
         ("tokenizer", "entrypoints.http_server.ORJSONRequest.json", AROUND,
-         "api.requests:read_body", "take the session id and the options out of the body"),
+         "api.identity:read_body", "read the session id, the salt and the options"),
         ("tokenizer", f"{tokenizer}._create_tokenized_object", AFTER,
          "api.requests:issue_ticket", "send them to the scheduler, and pick the replica"),
         ("scheduler", f"{scheduler}._create_generation_req", AROUND,

@@ -36,7 +36,7 @@ def prepare(argv: Sequence[str]) -> list[str]:
         flags.insert(0, "--model-path")
     for name in Settings.model_fields:
         if (value := getattr(own, name)) is not None:
-            os.environ[env_name(name)] = value
+            os.environ[env_name(name)] = ",".join(value) if isinstance(value, list) else value
     try:
         Settings.from_env()
         given = _given(flags)

@@ -16,6 +16,7 @@ _KEY = "__scr__"
 class Ticket(BaseModel):
     session_id: str | None  # `None` asks to infer it among the requests of the same `user`.
     user: str = ""
+    conversation: int | None = None  # The same for all requests that its tool calls connect.
     options: Options
     issued: float  # The HTTP process's clock, so that all ranks expire sessions alike.
 

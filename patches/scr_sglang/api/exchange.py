@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from scr.config import Options
+from scr_sglang.api.routes import Style
 
 
 @dataclass(eq=False, slots=True)
@@ -16,9 +17,12 @@ class PromptReport:
 
 @dataclass(eq=False, slots=True)
 class Exchange:
+    style: Style | None = None  # Set with the rest, if the body is one that generates.
     session_id: str | None = None
-    user: str = ""  # A digest of all that the body says about whose request it is.
     options: Options = field(default_factory=Options)
+    owner: dict[str, str] = field(default_factory=dict)  # `cache_salt` and `extra_key`.
+    user: str = ""  # A digest of all that the body says about whose request it is.
+    conversation: int | None = None  # What its tool calls will prove, if it has no session id.
     prompts: list[PromptReport] = field(default_factory=list)
 
 

@@ -1,4 +1,4 @@
-"""Open an exchange for each generation request, and add `sglext.scr` to its response."""
+"""Open an exchange for each request, and add the reports to a response that was generated."""
 
 import re
 from typing import Any
@@ -9,14 +9,17 @@ from starlette.middleware import Middleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from scr_sglang.api.exchange import Exchange, current
+from scr_sglang.api.identity import responded
+from scr_sglang.api.routes import Style
+from scr_sglang.api.usage import write_reports
 
 # In a JSON string every quote is escaped, so no generated text can match these.
 _CHOICE_ENDS = re.compile(rb'"finish_reason": ?"|"choices": ?\[\]')
 _RESPONSE_ENDS = re.compile(rb"event: response\.(completed|incomplete)\n")
+_CALLS = re.compile(rb'id": ?"(call|toolu)_')
 _MESSAGE_ENDS = re.compile(rb"event: message_delta\n")
 
-_NATIVE = "/generate"
-_ROUTES = (_NATIVE, "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages")
+_REPORTED = (Style.CHAT, Style.COMPLETIONS, Style.RESPONSES, Style.MESSAGES, Style.OLLAMA)
 
 
 def install_middleware() -> None:
@@ -31,27 +34,27 @@ class ReportMiddleware:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        route = scope.get("path", "").removeprefix(scope.get("root_path", ""))
-        if scope["type"] != "http" or route not in _ROUTES:
+        if scope["type"] != "http":
             return await self._app(scope, receive, send)
         exchange = Exchange()
         token = current.set(exchange)
         try:
-            sender = send if route == _NATIVE else _Response(exchange, route, send).send
-            await self._app(scope, receive, sender)
+            await self._app(scope, receive, _Response(exchange, send).send)
         finally:
             current.reset(token)
 
 
 class _Response:
-    def __init__(self, exchange: Exchange, route: str, send: Send) -> None:
-        self._exchange, self._route, self._send = exchange, route, send
+    def __init__(self, exchange: Exchange, send: Send) -> None:
+        self._exchange, self._send = exchange, send
         self._start: Message | None = None  # Held back while a JSON body gathers.
         self._streams = False
         self._pending = b""
         self._held = b""  # An event that may turn out to be the stream's last.
 
     async def send(self, message: Message) -> None:
+        if self._exchange.style not in _REPORTED:
+            return await self._send(message)
         if message["type"] == "http.response.start" and message["status"] == 200:
             kind = MutableHeaders(scope=message).get("content-type", "")
             self._streams = kind.startswith("text/event-stream")
@@ -78,13 +81,15 @@ class _Response:
     def _event(self, event: bytes) -> bytes:
         """What can be sent now that `event` has come."""
         held, self._held = self._held, b""
+        if self._exchange.conversation is not None and _CALLS.search(event):
+            responded(self._exchange, orjson.loads(event.partition(b"data: ")[2]))
         if _RESPONSE_ENDS.match(event):
             return self._reported_event(event, inside="response")
         if _MESSAGE_ENDS.match(event):
             return self._reported_event(event)
         if event.startswith(b"data: [DONE]") and held:
             return self._reported_event(held) + event
-        if self._route.endswith("completions") and _CHOICE_ENDS.search(event):
+        if self._exchange.style in (Style.CHAT, Style.COMPLETIONS) and _CHOICE_ENDS.search(event):
             self._held = event
             return held
         return held + event
@@ -94,14 +99,10 @@ class _Response:
         return head + label + self._reported(data, inside) + b"\n\n"
 
     def _reported(self, text: bytes, inside: str | None = None) -> bytes:
-        reports = [prompt.value for prompt in self._exchange.prompts if prompt.value]
-        if not reports:
-            return text.strip()
         body: dict[str, Any] = orjson.loads(text)
-        target = body[inside] if inside else body
-        several = self._route == "/v1/completions" and len(reports) > 1
-        target["sglext"] = {
-            **(target.get("sglext") or {}),
-            "scr": reports if several else reports[-1],
-        }
+        responded(self._exchange, body)
+        reports = [prompt.value for prompt in self._exchange.prompts if prompt.value]
+        if not reports or self._exchange.style is None:
+            return text.strip()
+        write_reports(body[inside] if inside else body, self._exchange.style, reports)
         return orjson.dumps(body)

@@ -170,7 +170,7 @@ class ScrCache(SharedEviction):
         if turn.scope is not None and req.finished():
             provable = self.replies.add(session, turn.scope, tokens, len(req.origin_input_ids))
             first = turn.report and turn.report.reason in (Reason.FIRST_TURN, Reason.EXACT)
-            if first and not provable and not session.closed:
+            if first and not (provable or turn.has_tools or session.closed):
                 self.store.sessions.close(session)  # No later request could find it.
 
     def _keep(

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
 
+from scr.choice import CHECKPOINT_GRID
 from scr.plan import Bounds
 from scr.records import Match, Record, Snapshot
 from scr.report import State
@@ -107,10 +108,10 @@ class States(Component):
             ends_prompt = admitted.prefilled and not req.output_ids
             if not chunk.turn.keeps or not (ends_prompt or req.extend_end in admitted.plan.stops):
                 continue
-            # Without spans, the request has the tree's checkpoints, as under stock.
-            if (slot := self._allocate(extra=not admitted.lease)) is not None:
+            extra = not self._stock_adds_a_state(chunk)
+            if (slot := self._allocate(extra=extra)) is not None:
                 kind: State = "prompt" if ends_prompt else "checkpoint"
-                snapshot = self._add(admitted, kind, req.extend_end, slot, extra=not admitted.lease)
+                snapshot = self._add(admitted, kind, req.extend_end, slot, extra=extra)
                 taken.append((req.kv.mamba_pool_idx.view(1), slot, snapshot))
         # Making room for one may have evicted another, whose slot must not be written twice.
         if pairs := [(live, slot) for live, slot, snapshot in taken if len(snapshot.pages)]:
@@ -168,6 +169,18 @@ class States(Component):
 
     def copy(self, sources: torch.Tensor, targets: torch.Tensor) -> None:
         self._pool.mamba_pool.copy_from(sources, targets)
+
+    def _stock_adds_a_state(self, chunk: Chunk) -> bool:
+        """Whether a snapshot after this chunk takes the place of a checkpoint in the tree."""
+        plan, match = chunk.admitted.plan, chunk.admitted.match
+        if plan.snapshot is None or match is None:
+            return False  # Without spans, the request has the tree's checkpoints.
+        edited = plan.spans[-1].end > match.common
+        tracks = self._pool.enable_mamba_extra_buffer
+        crosses = (
+            chunk.req.extend_end // CHECKPOINT_GRID > plan.snapshot.position // CHECKPOINT_GRID
+        )
+        return edited or crosses or not tracks or bool(chunk.turn.withheld)
 
     def _checkpoints(self, record: Record, owner: SessionKey) -> dict[int, Node]:
         length, end = find_entries(self.tree, record.tokens[: record.base], owner)

@@ -55,8 +55,10 @@ class Turn:
     keeps: bool = True  # Whether it leaves a record.
     withheld: int = 0  # Tokens at the prompt's end that it leaves to other requests.
     scope: bytes | None = None  # If the session is inferred: among which requests.
+    has_tools: bool = False  # Then a tool call's id may prove it, as well as its reply.
 
     appends_to: Record | None = None  # Known on arrival, until it is admitted.
+    _queued: bool = False
     _waiting: Waiting | None = None
     admitted: Admitted | None = None
 
@@ -69,6 +71,11 @@ class Turn:
         if self._waiting is None:
             self._waiting = Waiting(tokens_of(req))
         return self._waiting
+
+    def next_round(self) -> Record | None:
+        """The record that it appends to, once it has had to wait."""
+        waited, self._queued = self._queued, True
+        return self.appends_to if waited else None
 
     def admit(self, choice: Choice, prefix_len: int) -> Admitted:
         """Until `withdraw`, if SGLang finds no room for it."""

@@ -4,14 +4,16 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
+from scr.recent import Recent
 from scr.report import Reason
 from scr.sessions import SessionKey
-from scr_sglang.memory.cache import cache_of
+from scr_sglang.memory.cache import ScrCache, cache_of
 from scr_sglang.memory.turn import Turn, tokens_of
 from scr_sglang.seams import Req
 from scr_sglang.ticket import take_ticket
 
 _inferred_ids = itertools.count()
+_conversations: Recent[SessionKey] = Recent()
 
 
 def open_turn(
@@ -27,8 +29,9 @@ def open_turn(
         key = SessionKey(ticket.session_id, *owner)
     else:
         scope = ascii((ticket.user, *owner)).encode()
-        found = cache.replies.find(scope, tokens_of(req))
-        key = found.key if found else SessionKey(next(_inferred_ids), *owner)
+        key = _inferred_key(cache, req, scope, ticket.conversation)
+        if ticket.conversation is not None:
+            key = _conversations.add((scope, ticket.conversation), key)
 
     # With `n` above 1, SGLang prefills the prompt once, and each sample its last token again.
     several = req.sampling_params.n > 1
@@ -54,7 +57,16 @@ def open_turn(
         keeps=not (shares_a_state and sample),
         withheld=withheld,
         scope=scope,
+        has_tools=ticket.conversation is not None,
     )
     if session.records:
         req.scr_turn.appends_to = cache.store.expect(session, tokens_of(req))
     return req
+
+
+def _inferred_key(cache: ScrCache, req: Req, scope: bytes, conversation: int | None) -> SessionKey:
+    if known := _conversations.get((scope, conversation)):
+        return known
+    if found := cache.replies.find(scope, tokens_of(req)):
+        return found.key
+    return SessionKey(next(_inferred_ids), req.cache_salt, req.extra_key, req.lora_id)

@@ -25,5 +25,5 @@ def count_spans(deferred: set[str], policy: object, queue: Iterable[Req], *_: An
 
 def keep_young(policy: object, queue: Iterable[Req], *_: Any, **__: Any) -> None:
     for req in reversed(list(islice(queue, _KEPT_YOUNG))):
-        if (turn := turn_of(req)) and turn.appends_to:
-            cache_of(policy).store.touch(turn.appends_to)
+        if (turn := turn_of(req)) and (record := turn.next_round()):
+            cache_of(policy).store.touch(record)
