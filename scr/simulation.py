@@ -1,10 +1,11 @@
-"""The server's sessions and planner with no model, a pool that never fills, and pages of one."""
+"""The server's sessions and planner with no model, and pages of one token."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from operator import attrgetter
 
 import numpy as np
 
-from scr.choice import choose
+from scr.choice import Choice, choose
 from scr.config import Settings
 from scr.leases import Lease
 from scr.plan import Bounds, Plan, shortest_run
@@ -32,8 +33,15 @@ class _Boundless(PageLedger):
 
 
 class Simulation:
-    def __init__(self, settings: Settings, max_moves: int, hybrid: bool = False) -> None:
-        self.store = SessionStore(settings, _Boundless(), 1, _Boundless() if hybrid else None)
+    def __init__(
+        self,
+        settings: Settings,
+        max_moves: int,
+        hybrid: bool = False,
+        pages: PageLedger | None = None,
+    ) -> None:
+        states = _Boundless() if hybrid else None
+        self.store = SessionStore(settings, pages or _Boundless(), 1, states)
         self._max_moves, self._hybrid = max_moves, hybrid
 
     def turn(
@@ -48,31 +56,52 @@ class Simulation:
     ) -> tuple[Report, Match | None]:
         """Serve a prompt of which the tree has `prefix_len`, and keep it with its reply.
 
-        It may reuse any of the session's records, or only those among `records`.
+        The pool must never fill. With `records`, it may reuse only those.
         """
+        choice = Choice(Plan(reason=Reason.EXACT))
+        if not exact:
+            prompt, in_tree = tokens[:prompt_len], attrgetter("base")
+            choice = self.choose(session, prompt, prefix_len, settings, in_tree, records)
+        lease, pages, ledger = None, NO_PAGES, self.store.pages.ledger
+        if choice.match is not None and choice.plan.spans:
+            lease = Lease.take(ledger, choice.match, choice.plan, prefix_len)
+            pages = ledger.adopt(len(tokens) - choice.plan.start)
+        self.keep(session, tokens, prompt_len, pages, choice, lease)
+        return choice.plan.report(prompt_len, prefix_len), choice.match
 
+    def choose(
+        self,
+        session: Session,
+        prompt: Tokens,
+        prefix_len: int,
+        settings: Settings,
+        in_tree: Callable[[Record], int],
+        records: Sequence[Record] | None = None,
+    ) -> Choice:
         def bounds(match: Match) -> Bounds:
-            limits = prompt_len - 1, match.record.base, self._max_moves, self._hybrid
-            return Bounds(prompt_len, prefix_len, *limits)
+            limits = len(prompt) - 1, in_tree(match.record), self._max_moves, self._hybrid
+            return Bounds(len(prompt), prefix_len, *limits)
 
-        prompt, ledger = tokens[:prompt_len], self.store.pages.ledger
         records = records or session.records.candidates(prompt, shortest_run(settings))
-        choice = choose(records, prompt, bounds, settings, {})
-        plan, match = Plan(reason=Reason.EXACT) if exact else choice.plan, choice.match
-        lease, pages, snapshots = None, NO_PAGES, []
-        if match is not None and plan.spans:
-            lease = Lease.take(ledger, match, plan, prefix_len)
-            pages = ledger.adopt(len(tokens) - plan.start)
-        if self._hybrid:
-            places: list[tuple[State, int]] = [("checkpoint", stop) for stop in plan.stops]
-            places += [("prompt", prompt_len)]
-            if len(tokens) > prompt_len:
-                places.append(("reply", len(tokens)))
-            snapshots = [
-                Snapshot(*place, ledger.adopt(1), plan.state_age(match)) for place in places
-            ]
+        return choose(records, prompt, bounds, settings, {})
+
+    def keep(
+        self,
+        session: Session,
+        tokens: Tokens,
+        prompt_len: int,
+        pages: Pages,
+        choice: Choice,
+        lease: Lease | None,
+    ) -> None:
+        places: list[tuple[State, int]] = [("checkpoint", stop) for stop in choice.plan.stops]
+        places += [("prompt", prompt_len)] if self._hybrid else []
+        places += [("reply", len(tokens))] if self._hybrid and len(tokens) > prompt_len else []
+        slot, age = np.zeros(1, dtype=np.int64), choice.plan.state_age(choice.match)
+        snapshots = [Snapshot(*place, slot, age) for place in places]
         self.store.keep(
-            session, tokens, prompt_len, pages, lease=lease, match=match, snapshots=snapshots
+            session, tokens, prompt_len, pages, lease=lease, match=choice.match, snapshots=snapshots
         )
+        if lease is not None:
+            lease.release()
         self.store.trim()
-        return plan.report(prompt_len, prefix_len), match

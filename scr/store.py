@@ -107,11 +107,11 @@ class SessionStore:
         # The tree has all of an exact record that a prompt appends to.
         old = match.record if match and match.appends else None
         if old and old.exact_len == old.length and old.base <= record.base:
-            self._forget(old)
+            self.forget(old)
         if (previous := session.records.newest) and previous not in self.pages:
-            self._forget(previous)
+            self.forget(previous)
         while prefix := session.records.prefix_of(record.text):
-            self._forget(prefix)
+            self.forget(prefix)
         session.records.add(record)
         session.version += 1
         self._owners[record] = session
@@ -127,14 +127,14 @@ class SessionStore:
         self.pages.trim(self._settings.pool_fraction)
         self.states.trim(self._settings.pool_fraction)
         while self.tokens > self._settings.max_record_tokens:
-            self._forget(self.pages.oldest_spare() or next(iter(self._owners)))
+            self.forget(self.pages.oldest_spare() or next(iter(self._owners)))
 
     def heal(self, record: Record, end: int) -> None:
         """The tree takes over the record's first `end` tokens, a whole number of pages."""
         session = self._owners[record]
         if end + self._page_size > record.length:  # What is left would not fill a page.
             tokens = record.tokens[:end]
-            self._forget(record)
+            self.forget(record)
             self.keep(session, tokens, record.prompt_len)
             return
         taken = max(end - record.base, 0) // self._page_size
@@ -170,13 +170,13 @@ class SessionStore:
         if record.exact_len < record.length and not len(record.pages):
             self.pages.drop(record)
         if record not in self.pages and record is not self._owners[record].records.newest:
-            self._forget(record)
+            self.forget(record)
 
     def _forget_all(self, session: Session) -> None:
         for record in list(session.records):
-            self._forget(record)
+            self.forget(record)
 
-    def _forget(self, record: Record) -> None:
+    def forget(self, record: Record) -> None:
         if (session := self._owners.pop(record, None)) is None:
             return
         session.records.remove(record)

@@ -8,7 +8,8 @@ from functools import partial
 from itertools import combinations
 from typing import Any
 
-from scr.replay.log import Entry, read_log
+from scr.replay.entry import Entry
+from scr.replay.log import read_log
 from scr.replay.render import Renderer
 
 CONTINUATION_TOKENS = 40

@@ -2,7 +2,7 @@
 
 import heapq
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -11,12 +11,11 @@ from scr.config import PAPER, InvalidInputError, Options, Settings
 from scr.flops import FlopModel, linear_layers
 from scr.records import Match
 from scr.replay.conversations import Conversations
-from scr.replay.log import Entry, LogError
-from scr.replay.prefixes import Prefixes
+from scr.replay.entry import Entry, LogError
 from scr.replay.render import Renderer
+from scr.replay.servers import Boundless, Pooled, Request
 from scr.report import Reason, Report
 from scr.sessions import SessionKey
-from scr.simulation import Simulation
 from scr.spans import Tokens
 
 ARMS = {"none": "no cache", "prefix": "prefix cache", "paper": "paper's rule", "scr": "SCR"}
@@ -82,38 +81,41 @@ class Totals:
 
 
 def analyse(
-    entries: Iterable[Entry], renderer: Renderer, settings: Settings, max_moves: int
+    entries: Iterable[Entry],
+    renderer: Renderer,
+    settings: Settings,
+    max_moves: int,
+    pool_tokens: int | None = None,
 ) -> Iterator[Turn]:
-    hybrid = linear_layers(renderer.config) > 0
-    trees = {arm: Prefixes(settings.max_sessions, hybrid) for arm in ("prefix", "paper", "scr")}
-    servers = {arm: Simulation(settings, max_moves, hybrid) for arm in ("paper", "scr")}
+    shape = settings, max_moves, linear_layers(renderer.config) > 0
+    servers = {
+        arm: Pooled(*shape, pool_tokens) if pool_tokens else Boundless(*shape)
+        for arm in ("prefix", "paper", "scr")
+    }
     paper = settings.model_copy(update={**PAPER, "hybrid_prefix": "recompute"})
     conversations = Conversations(settings.max_sessions)
     for entry in entries:
-        try:
-            options = Options.parse(entry.body.get("scr"))
-        except InvalidInputError as error:
-            raise LogError(entry.line, str(error)) from None
         prompt = renderer.prompt(entry)
-        if not len(prompt):
-            raise LogError(entry.line, "the chat template renders this as nothing")
         reply = renderer.reply(entry, prompt)
         tokens = np.concatenate([prompt, reply[:-1]])  # The last is never fed to the model.
-        name = entry.session_id or conversations.assign(entry.body["messages"], entry.reply)
-        key = SessionKey(name, *(ascii(entry.body.get(k)) for k in ("cache_salt", "extra_key")))
-
-        hit = trees["prefix"].match(key, prompt)
-        trees["prefix"].insert(key, tokens)
-        reports = {
-            arm: Report(len(prompt), length, (), Reason.NO_SESSION)
-            for arm, length in (("none", 0), ("prefix", hit))
-        }
-        for arm, own in (("paper", paper), ("scr", options.override(settings))):
-            session = servers[arm].store.sessions.join(key, 0, fresh=options.exact)
-            hit = trees[arm].match(key, prompt)
-            report, match = servers[arm].turn(session, tokens, len(prompt), hit, own, options.exact)
-            trees[arm].insert(key, tokens[: report.spans[0].target] if report.spans else tokens)
-            reports[arm] = report
+        name = entry.session_id or conversations.assign(*renderer.messages(entry, prompt))
+        owner = (ascii(entry.body.get(key)) for key in ("cache_salt", "extra_key", "model"))
+        plain = Reason.UNSUPPORTED_REQUEST if entry.body.get("media") else None
+        reports = {"none": Report(len(prompt), 0, (), Reason.NO_SESSION)}
+        try:
+            options = Options.parse(entry.body.get("scr"))
+            request = Request(
+                SessionKey(name, *owner), tokens, len(prompt), paper, plain, options.exact
+            )
+            reports["prefix"], _ = servers["prefix"].serve(
+                replace(request, plain=Reason.NO_SESSION)
+            )
+            reports["paper"], _ = servers["paper"].serve(request)
+            reports["scr"], match = servers["scr"].serve(
+                replace(request, settings=options.override(settings))
+            )
+        except InvalidInputError as error:
+            raise LogError(entry.line, str(error)) from None
         edits = {
             at: renderer.tokenizer.decode(prompt[at : at + _EXCERPT_TOKENS].tolist(), False)
             for at in _edits(match, prompt)[:_MAX_EDITS]

@@ -24,6 +24,8 @@ from scr.replay.render import Renderer
 from scr.text import printable
 
 JSON_VERSION = 1
+_MAX_POOL_TOKENS = 1 << 26
+_SESSIONS_WITHOUT_A_POOL = 1024  # Nothing else bounds the memory then.
 _SETTINGS = (
     "max_spans",
     "min_span_tokens",
@@ -33,24 +35,32 @@ _SETTINGS = (
     "max_staleness",
     "hybrid_prefix",
     "max_sessions",
+    "session_header",
 )
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="scr replay", description="What Suffix Cache Reuse would save on logged chat requests."
+        prog="scr replay", description="What Suffix Cache Reuse would save on logged requests."
     )
     add = parser.add_argument
-    add("log", nargs="?", default="-", help="JSON Lines or a JSON array; default: standard input")
+    add(
+        "log",
+        nargs="?",
+        default="-",
+        help="requests, a log or a session file; default: standard input",
+    )
     add("--model", help=f"a hub name or a folder; default: the server's, or {DEFAULT_MODEL}")
     add("--json", action="store_true", help="print totals and every turn as JSON")
     add("--html", type=Path, metavar="FILE", help="write a page; it quotes the text at each edit")
     add("--url", help="also send the requests to this `scr serve`; its key is SGLANG_API_KEY")
+    add("--pool-tokens", type=int, metavar="N", help="model a KV pool of this size, and eviction")
     add("--kv-cache-dtype", choices=MAX_MOVES, default="bfloat16", help="sets the move limit")
     for name in _SETTINGS:
         add(
             flag_name(name),
             dest=name,
+            action="append" if name == "session_header" else "store",
             metavar="VALUE",
             help=Settings.model_fields[name].description,
         )
@@ -66,25 +76,34 @@ def main(argv: Sequence[str]) -> None:
         parser.error(f"--html: there is no folder {args.html.parent}")
     if args.html and args.html.resolve() == Path(args.log).resolve():
         parser.error("--html would overwrite the log")
+    if args.pool_tokens is not None and not 0 < args.pool_tokens <= _MAX_POOL_TOKENS:
+        parser.error(f"--pool-tokens must be from 1 to {_MAX_POOL_TOKENS:,}")
     live = LiveServer(args.url) if args.url else None
     given = {name: live.info["scr"][name] for name in _SETTINGS} if live else {}
+    args.session_header = args.session_header and ",".join(args.session_header)
     given |= {name: value for name in _SETTINGS if (value := getattr(args, name)) is not None}
-    settings = Settings.from_env({**os.environ, **{env_name(k): str(v) for k, v in given.items()}})
+    defaults = {} if args.pool_tokens else {env_name("max_sessions"): str(_SESSIONS_WITHOUT_A_POOL)}
+    settings = Settings.from_env(
+        {**defaults, **os.environ, **{env_name(k): str(v) for k, v in given.items()}}
+    )
     max_moves = live.info["scr"]["max_moves"] if live else MAX_MOVES[args.kv_cache_dtype]
     model = args.model or (live.info["model_path"] if live else DEFAULT_MODEL)
     renderer = Renderer(model)
     totals, page = Totals(FlopModel.from_config(renderer.config)), Page()
 
-    entries = read_log(args.log, lambda warning: print(f"scr: {warning}", file=sys.stderr))
+    warnings: list[str] = []
+    entries = read_log(args.log, warnings.append, settings)
     with tempfile.TemporaryFile("w+") as rows:  # So that an error leaves no half of a document.
-        for turn in analyse(entries, renderer, settings, max_moves):
+        for turn in analyse(entries, renderer, settings, max_moves, args.pool_tokens):
             if live:
-                turn.reports["live"] = live.report(turn)
+                turn.reports["live"] = live.report(turn, renderer)
             row = totals.add(turn)
             if args.json:
                 rows.write(("\n" if totals.requests == 1 else ",\n") + json.dumps(row))
             if args.html:
                 page.add(turn)
+        for warning in warnings:
+            print(f"scr: {printable(warning)}", file=sys.stderr)
         if not totals.requests:
             raise InvalidInputError("the log holds no requests")
         if args.html:
@@ -93,6 +112,7 @@ def main(argv: Sequence[str]) -> None:
             return _print(model, totals)
         head = {"version": JSON_VERSION, "model": model, "requests": totals.requests}
         head |= {"computed_tokens": totals.tokens, "modelled_flops": totals.flops}
+        head["warnings"] = warnings
         sys.stdout.write(json.dumps(head).removesuffix("}") + ', "turns": [')
         rows.seek(0)
         shutil.copyfileobj(rows, sys.stdout)

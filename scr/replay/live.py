@@ -7,11 +7,12 @@ import httpx
 
 from scr.config import InvalidInputError
 from scr.replay.analysis import Turn
-from scr.replay.log import LogError
+from scr.replay.entry import LogError
+from scr.replay.render import Renderer
 from scr.report import Report
 
 # The rest of a request does not change its prompt.
-_FIELDS = ("messages", "tools", "tool_choice", "chat_template_kwargs", "extra_key", "scr")
+_FIELDS = ("prompt", "tools", "tool_choice", "chat_template_kwargs", "extra_key", "scr")
 
 
 class LiveServer:
@@ -32,16 +33,21 @@ class LiveServer:
         if "scr" not in self.info:
             raise InvalidInputError("--url: that server does not use Suffix Cache Reuse")
 
-    def report(self, turn: Turn) -> Report:
+    def report(self, turn: Turn, renderer: Renderer) -> Report:
         logged = turn.entry.body
-        body = {name: logged[name] for name in _FIELDS if name in logged} | {
+        body = {name: logged[name] for name in _FIELDS if logged.get(name)} | {
             "model": self.info["served_model_name"],
             "max_tokens": 1,
             "session_id": uuid.uuid5(self._run, ascii(turn.session)).hex,
-            "cache_salt": uuid.uuid5(self._run, ascii(logged.get("cache_salt"))).hex,
+            "cache_salt": uuid.uuid5(
+                self._run, ascii([logged.get("cache_salt"), logged.get("model")])
+            ).hex,
         }
+        route = "/v1/completions"
+        if "messages" in logged:
+            route, body["messages"] = "/v1/chat/completions", renderer.chat(turn.entry)
         try:
-            response = self._http.post("/v1/chat/completions", json=body)
+            response = self._http.post(route, json=body)
         except httpx.HTTPError as error:
             raise LogError(turn.entry.line, f"the server did not answer: {error}") from None
         if not response.is_success:

@@ -1,4 +1,4 @@
-"""Read OpenAI chat requests, one at a time, from JSON Lines or a JSON array."""
+"""Read a log of any format, one request at a time."""
 
 import codecs
 import gzip
@@ -7,37 +7,29 @@ import json
 import re
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
-from dataclasses import dataclass
+from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any, TextIO
 
-from scr.config import InvalidInputError, check_session_id
+from scr.config import InvalidInputError, Settings
+from scr.replay.entry import Entry, LogError, Notes
+from scr.replay.formats import readers
+from scr.replay.formats.sglang import from_text
 
-LOG_VERSION = 1  # Of the lines that `scr agent` writes. Other lines have no version.
 MAX_REQUEST_CHARS = 1 << 28
 
-_BETWEEN_REQUESTS = re.compile(r"[\s,\[\]\ufeff\x1a]*")
+# A bracket that opens a timestamp belongs to its line.
+_BETWEEN_REQUESTS = re.compile(r"(?:[\s,\]\ufeff\x1a]|\[(?=\s*(?:[{\]]|\Z)))*")
 _UNDECODED = re.compile("[\udc80-\udcff]")
+_REQUEST_KEY = re.compile(r'"(messages|input|prompt|input_ids|obj|resourceSpans)"\s*:')
 
 
-class LogError(InvalidInputError):
-    def __init__(self, line: int, cause: str) -> None:
-        super().__init__(f"line {line}: {cause}")
-
-
-@dataclass(frozen=True, slots=True)
-class Entry:
-    line: int
-    body: dict[str, Any]
-    reply: dict[str, Any] | None  # The assistant's message, if the log has the response.
-
-    @property
-    def session_id(self) -> str | None:
-        return self.body.get("session_id")
-
-
-def read_log(path: str, warn: Callable[[str], None]) -> Iterator[Entry]:
-    """`path` may be `-`. A last request that is cut off is left out, with a warning."""
+def read_log(
+    path: str, warn: Callable[[str], None], settings: Settings | None = None
+) -> Iterator[Entry]:
+    """`path` may be `-`. At the end, `warn` is told of all that was left out."""
+    notes = Notes()
+    formats = readers(settings or Settings(), notes)
     try:
         with ExitStack() as stack:
             raw: Any = sys.stdin.buffer if path == "-" else stack.enter_context(open(path, "rb"))
@@ -45,68 +37,101 @@ def read_log(path: str, warn: Callable[[str], None]) -> Iterator[Entry]:
                 raw = stack.enter_context(gzip.open(raw))
             wide = raw.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
             text = io.TextIOWrapper(raw, "utf-16" if wide else "utf-8", "surrogateescape")
-            for line, value in _values(text, warn):
-                yield _entry(line, value)
+            for value in _objects(text, notes):
+                reader = next(each for each in formats if each.claims(value))
+                yield from _checked(partial(reader.read, value), reader.name, notes)
     except (OSError, EOFError, UnicodeError) as error:
         raise InvalidInputError(f"cannot read {path}: {error}") from None
+    for reader in formats:
+        yield from _checked(reader.finish, reader.name, notes)
+    for note in notes:
+        warn(note)
 
 
-def _values(text: TextIO, warn: Callable[[str], None]) -> Iterator[tuple[int, Any]]:
+def _checked(read: Callable[[], Any], name: str, notes: Notes) -> list[Entry]:
+    try:
+        return list(read())
+    except KeyError as error:
+        raise LogError(notes.line, f"this {name} lacks the key {error}") from None
+    except (TypeError, AttributeError, IndexError) as error:
+        raise LogError(notes.line, f"this {name} has a value of the wrong type: {error}") from None
+    except (ValueError, RecursionError) as error:
+        raise LogError(notes.line, str(error)) from None
+
+
+def _objects(text: TextIO, notes: Notes) -> Iterator[dict[str, Any]]:
+    """JSON objects, on lines of their own, in an array, or after a logger's prefix."""
     decoder, buffer, at, line, ended, any_read = json.JSONDecoder(), "", 0, 1, False, False
     while True:
         between = _BETWEEN_REQUESTS.match(buffer, at)
         assert between is not None
-        line, at = line + between.group().count("\n"), between.end()
-        try:
-            value, end = decoder.raw_decode(buffer, at)
-        except RecursionError:
-            raise LogError(line, "the JSON is nested too deeply") from None
-        except json.JSONDecodeError as error:
-            rest = buffer[error.pos :].rstrip()
-            near_the_end = len(rest) < 12 and "\n" not in rest and not rest.startswith(("}", "]"))
-            if not near_the_end and not error.msg.startswith("Unterminated string"):
-                where = line + buffer.count("\n", at, error.pos)
-                raise LogError(where, f"not JSON: {error.msg.removesuffix(' at')}") from None
-            if not ended:
-                if len(buffer) - at > MAX_REQUEST_CHARS:
-                    raise LogError(line, f"longer than {MAX_REQUEST_CHARS:,} characters") from None
-                more = text.read(max(len(buffer) - at, 1 << 20))
-                buffer, at, ended = buffer[at:] + more, 0, not more
-                continue
-            if at < len(buffer) and not (any_read and buffer[at] == "{"):
-                raise LogError(line, "not JSON, or cut off") from None
-            if at < len(buffer):
-                warn(f"line {line}: the last request is cut off, and was left out")
+        start, value = between.end(), None
+        notes.line = line + between.group().count("\n")
+        if buffer.startswith("{", start):
+            value, end = _decode(decoder, buffer, start, notes.line)
+        elif (end := buffer.find("\n", start)) < 0 and ended and start < len(buffer):
+            end = len(buffer)
+        if end < 0 and not ended:
+            if len(buffer) - at > MAX_REQUEST_CHARS:
+                raise LogError(notes.line, f"longer than {MAX_REQUEST_CHARS:,} characters")
+            more = text.read(max(len(buffer) - at, 1 << 20))
+            buffer, at, ended = buffer[at:] + more, 0, not more
+            continue
+        if end < 0:
+            if start < len(buffer) and not any_read:
+                raise LogError(notes.line, "not JSON, or cut off")
+            if start < len(buffer):
+                notes.add("the last request is cut off, and was left out")
             return
-        if undecoded := _UNDECODED.search(buffer, at, end):
-            raise LogError(line + buffer.count("\n", at, undecoded.start()), "not UTF-8")
-        yield line, value
-        line, at, any_read = line + buffer.count("\n", at, end), end, True
+        if value is None:
+            value = _in_line(decoder, buffer[start:end], notes, last=end == len(buffer))
+        if value is not None:
+            if undecoded := _UNDECODED.search(buffer, start, end):
+                raise LogError(
+                    notes.line + buffer.count("\n", start, undecoded.start()), "not UTF-8"
+                )
+            any_read = True
+            yield value
+        line, at = line + buffer.count("\n", at, end), end
 
 
-def _entry(line: int, value: Any) -> Entry:
-    if not isinstance(value, dict):
-        raise LogError(line, "a request must be a JSON object")
-    if value.get("scr_log", LOG_VERSION) != LOG_VERSION:
-        raise LogError(line, "written by a newer release of scr")
-    body = value.get("body", value)
-    messages = body.get("messages") if isinstance(body, dict) else None
-    if not isinstance(messages, list) or not messages:
-        raise LogError(line, "a chat request needs a list of `messages`")
-    for index, message in enumerate(messages):
-        if not isinstance(message, dict) or not isinstance(message.get("role"), str):
-            raise LogError(line, f"messages[{index}] needs a `role`")
-    # As the arguments of the `openai` client are often logged.
-    extra = body.get("extra_body")
-    body = {**body, **(extra if isinstance(extra, dict) else {})}
-    body = {key: item for key, item in body.items() if key not in ("extra_body", "response")}
+def _decode(decoder: json.JSONDecoder, buffer: str, start: int, line: int) -> tuple[Any, int]:
+    """The end is negative if the buffer stops inside the object."""
     try:
-        check_session_id(body.get("session_id"))
-    except InvalidInputError as error:
-        raise LogError(line, str(error)) from None
-    match value.get("response"):
-        case {"choices": [{"message": dict(reply)}, *_]}:
-            return Entry(line, body, reply)
-        case {"body": {"choices": [{"message": dict(reply)}, *_]}}:
-            return Entry(line, body, reply)
-    return Entry(line, body, None)
+        return decoder.raw_decode(buffer, start)
+    except RecursionError:
+        raise LogError(line, "the JSON is nested too deeply") from None
+    except json.JSONDecodeError as error:
+        rest = buffer[error.pos :].rstrip()
+        near_the_end = len(rest) < 12 and "\n" not in rest and not rest.startswith(("}", "]"))
+        if near_the_end or error.msg.startswith("Unterminated string"):
+            return None, -1
+        where = line + buffer.count("\n", start, error.pos)
+        raise LogError(where, f"not JSON: {error.msg.removesuffix(' at')}") from None
+
+
+def _in_line(decoder: json.JSONDecoder, text: str, notes: Notes, *, last: bool) -> Any:
+    """The request in a line that does not start with one, if any."""
+    start, cause = text.find('{"'), None
+    try:
+        if (value := from_text(text)) is not None:
+            return value
+    except ValueError as error:
+        cause = str(error)
+    if (
+        cause is None
+        and start >= 0
+        and _REQUEST_KEY.search(text, start)
+        and "obj=" not in text[:start]
+    ):
+        with suppress(json.JSONDecodeError, RecursionError):
+            return decoder.raw_decode(text, start)[0]
+        cause = "not JSON after its prefix"
+    if cause and not last:
+        raise LogError(notes.line, cause)
+    notes.add(
+        "the last request is cut off, and was left out"
+        if cause
+        else "skipped a log line that is not a request"
+    )
+    return None

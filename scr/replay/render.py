@@ -4,6 +4,7 @@ Transformers would do this too, but importing it imports torch.
 """
 
 import json
+import re
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
@@ -18,10 +19,14 @@ from tokenizers import Tokenizer
 
 from scr.config import InvalidInputError
 from scr.diff import common_prefix
-from scr.replay.log import Entry, LogError
+from scr.replay.entry import Entry, Json, LogError, Prompt
 from scr.spans import Tokens
 
 _FILES = ["config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"]
+_MESSAGE = re.compile(
+    r"(?is).{0,24}?(system|developer|user|assistant|model|tool)(?:\S*\s+|\W+)(\S.*)"
+)
+_MESSAGE_INSIDE = re.compile("end_header|end_of_role|message")  # Between a role and its text.
 
 
 class Renderer:
@@ -55,20 +60,63 @@ class Renderer:
         if not source:
             raise InvalidInputError(f"--model: {model} has no chat template")
         self._template = _compile(source)
+        self._takes_later_system = _takes_later_system(self._template)
+        added = self.tokenizer.get_added_tokens_decoder().items()
+        self._marks = [
+            number for number, token in added if not _MESSAGE_INSIDE.search(token.content)
+        ]
 
     def encode(self, text: str) -> Tokens:
         return np.array(self.tokenizer.encode(text, add_special_tokens=False).ids, dtype=np.int32)
 
     def prompt(self, entry: Entry) -> Tokens:
-        return self._render(entry, entry.body["messages"], add_generation_prompt=True)
+        if "prompt" in entry.body:
+            tokens = self._raw(entry, entry.body["prompt"], special=True)
+        else:
+            tokens = self._render(entry, self.chat(entry), add_generation_prompt=True)
+        if not len(tokens):
+            raise LogError(entry.line, "the prompt has no tokens")
+        return tokens
 
     def reply(self, entry: Entry, prompt: Tokens) -> Tokens:
         """The tokens that the model generated, as far as the log tells."""
-        if entry.reply is None:
-            return prompt[:0]
-        messages = [*entry.body["messages"], {"role": "assistant", **entry.reply}]
+        if not isinstance(entry.reply, dict):
+            return self._raw(entry, entry.reply or [], special=False)
+        messages = [*self.chat(entry), {"role": "assistant", **entry.reply}]
         whole = self._render(entry, messages, add_generation_prompt=False)
         return whole[common_prefix(prompt, whole) :]
+
+    def chat(self, entry: Entry) -> list[Json]:
+        """The messages, with all of the system's in front if the template takes no others."""
+        messages, between = entry.body["messages"], entry.body.get("joins_system")
+        system = [message["content"] for message in messages if message["role"] == "system"]
+        if between is None or self._takes_later_system or not system:
+            return list(messages)
+        rest = [message for message in messages if message["role"] != "system"]
+        return [{"role": "system", "content": between.join(system)}, *rest]
+
+    def messages(self, entry: Entry, prompt: Tokens) -> tuple[list[Json], Json | None]:
+        """With the reply. A rendered prompt's are told apart by the template's special tokens."""
+        if "messages" in entry.body:
+            return entry.body["messages"], entry.reply if isinstance(entry.reply, dict) else None
+        pieces = np.split(prompt, np.flatnonzero(np.isin(prompt, self._marks)))
+        texts = (self.tokenizer.decode(piece.tolist(), False) for piece in pieces)
+        found = filter(None, map(_MESSAGE.match, texts))
+        roles = {"model": "assistant"}
+        return [{"role": roles.get(m[1], m[1].lower()), "content": m[2]} for m in found], None
+
+    def _raw(self, entry: Entry, given: Prompt, special: bool) -> Tokens:
+        try:
+            if isinstance(given, str):
+                given.encode()
+                given = self.tokenizer.encode(given, add_special_tokens=special).ids
+            if not all(type(token) is int and token >= 0 for token in given):
+                raise ValueError("they are not all token ids")
+            return np.array(given, dtype=np.int32)
+        except (TypeError, ValueError, OverflowError) as error:
+            raise LogError(
+                entry.line, f"a prompt or reply must be text or tokens: {error}"
+            ) from None
 
     def _render(self, entry: Entry, messages: list[Any], add_generation_prompt: bool) -> Tokens:
         try:
@@ -86,6 +134,15 @@ class Renderer:
         return self.encode(text)
 
 
+def _takes_later_system(template: Template) -> bool:
+    roles = ("system", "user", "system", "user")
+    messages = [{"role": role, "content": f"<{number}>"} for number, role in enumerate(roles)]
+    try:
+        return "<2>" in template.render(messages=messages, add_generation_prompt=False)
+    except (TemplateError, TypeError):
+        return False
+
+
 def _folder(model: str) -> Path:
     if Path(model).is_dir():
         return Path(model)
@@ -98,18 +155,11 @@ def _folder(model: str) -> Path:
 
 
 def _plain(message: dict[str, Any]) -> dict[str, Any]:
-    """Content as one string, and the arguments of tool calls as objects."""
-    content = message.get("content") or ""
-    if isinstance(content, list):
-        if other := [part.get("type") for part in content if part.get("type") != "text"]:
-            raise ValueError(f"content of type {other[0]!r} is not text")
-        content = " ".join(part["text"] for part in content)
-    if not isinstance(content, str):
-        raise ValueError("content must be text, a list of parts, or null")
+    """With the arguments of tool calls as objects."""
     plain = {key: value for key, value in message.items() if value is not None}
     if calls := message.get("tool_calls"):
         plain["tool_calls"] = [{**call, "function": _parsed(call["function"])} for call in calls]
-    return {**plain, "content": content}
+    return plain
 
 
 def _parsed(function: dict[str, Any]) -> dict[str, Any]:

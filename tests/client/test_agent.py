@@ -11,7 +11,7 @@ from scr.agent.context import MalformedError, defused, dump, parse
 from scr.agent.entropy import ProxyEntropy
 from scr.agent.policies import Keeper, PruneReasoning, Room
 from scr.config import DEFAULT_MODEL, InvalidInputError
-from scr.replay.log import Entry
+from scr.replay.entry import Entry
 from scr.replay.render import Renderer
 from scrbench import ledger
 from scrbench.ledger import bash

@@ -8,7 +8,7 @@ import pytest
 
 from scr.config import DEFAULT_MODEL, Settings
 from scr.replay.analysis import analyse
-from scr.replay.log import Entry
+from scr.replay.entry import Entry
 from scr.replay.render import Renderer
 
 MARKUP = "<script>alert(1)</script>"
@@ -85,8 +85,11 @@ def test_other_ways_to_save_the_same_log(replay, content):
     ("bad", "cause"),
     [
         ('{"messages": oops}', "line 2: not JSON"),
-        ('{"prompt": "x"}', "line 2: a chat request needs"),
-        ('{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}', "line 2: .*image"),
+        ('{"question": "x"}', "line 2: a request needs"),
+        ('{"messages": [{"role": "user", "content": [{"type": "text"}]}]}', "line 2: .*key 'text'"),
+        ('{"prompt": [1, "a"]}', "line 2: a prompt or reply must be text or tokens"),
+        ('{"input": [7]}', "line 2: this request has a value of the wrong type"),
+        ('INFO sent {"messages": [oops', "line 2: not JSON"),
         ('{"messages": [{"role": "user"}], "scr": {"k": 1}}', "line 2: scr.k: unknown key"),
         ('{"scr_log": 2}', "line 2: written by a newer release"),
     ],

@@ -31,6 +31,7 @@ from scr_sglang.support import UnsupportedError
 if TYPE_CHECKING:
     from scr_sglang.seams import RadixCache
 
+_WORTH_A_STATE = 256  # Tokens.
 _NODES_SEARCHED = 8  # For checkpoints, at the end of a record's path.
 
 
@@ -47,6 +48,7 @@ class States(Component):
             Admitted, tuple[torch.Tensor, Callable[[], None]]
         ] = {}  # And its unpin.
         self._loaded: set[Admitted] = set()  # Their state is a snapshot's now, and not exact.
+        self._branching: set[Admitted] = set()  # Stock would checkpoint where they leave the tree.
         self._taken: dict[Admitted, list[Snapshot]] = {}
 
     def reserve_for(self, running_requests: int) -> None:
@@ -76,6 +78,8 @@ class States(Component):
                 self._state_of(node),
                 partial(self.tree.unlock, self.tree.lock(node)),
             )
+        if req.mamba_branching_seqlen:
+            self._branching.add(admitted)
         if (req.mamba_branching_seqlen or 0) > admitted.plan.start:
             req.mamba_branching_seqlen = None  # SGLang might end a chunk there, for a checkpoint.
 
@@ -109,6 +113,8 @@ class States(Component):
             if not chunk.turn.keeps or not (ends_prompt or req.extend_end in admitted.plan.stops):
                 continue
             extra = not self._stock_adds_a_state(chunk)
+            if extra and admitted.plan.snapshot:  # Then stock goes on using the one that it has.
+                self.residents.used(admitted.plan.snapshot)
             if (slot := self._allocate(extra=extra)) is not None:
                 kind: State = "prompt" if ends_prompt else "checkpoint"
                 snapshot = self._add(admitted, kind, req.extend_end, slot, extra=extra)
@@ -128,8 +134,15 @@ class States(Component):
         # The tree files the latest state under any key that it is given.
         if admitted in self._loaded or req.finished():
             return False
-        if req.extend_end == admitted.plan.start:
-            compat.insist_on_checkpoint(req)
+        if req.extend_end != admitted.plan.start:
+            return True
+        # Under stock no pass would end here, so the record keeps a short stretch to itself.
+        if (
+            admitted not in self._branching
+            and req.extend_end - admitted.prefix_len < _WORTH_A_STATE
+        ):
+            return False
+        compat.insist_on_checkpoint(req)
         return True
 
     def ending(self, req: Req, turn: Turn, admitted: Admitted) -> None:
@@ -159,6 +172,7 @@ class States(Component):
 
     def released(self, admitted: Admitted) -> None:
         self._loaded.discard(admitted)
+        self._branching.discard(admitted)
         for snapshot in self._taken.pop(admitted, ()):
             if not snapshot.records:
                 self.residents.drop(snapshot)

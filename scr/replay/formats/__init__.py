@@ -1,0 +1,18 @@
+"""One reader for each log format. The first that claims a JSON object reads it."""
+
+from scr.config import Settings
+from scr.replay.entry import Notes
+from scr.replay.formats.bodies import Bodies
+from scr.replay.formats.claude_code import ClaudeCode
+from scr.replay.formats.codex import Codex
+from scr.replay.formats.litellm import LiteLlm
+from scr.replay.formats.otel import Spans
+from scr.replay.formats.pi import Pi
+from scr.replay.formats.reader import Reader
+from scr.replay.formats.sglang import SglangLog
+
+
+def readers(settings: Settings, notes: Notes) -> list[Reader]:
+    bodies = Bodies(settings, notes)
+    others = (SglangLog, Spans, LiteLlm, Codex, Pi, ClaudeCode)
+    return [*(reader(bodies, notes) for reader in others), bodies]

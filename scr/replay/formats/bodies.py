@@ -1,0 +1,117 @@
+"""Request bodies of any route: bare, or under `body` beside their `response` and `headers`."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from scr import clients
+from scr.config import Settings
+from scr.recent import Recent
+from scr.replay.entry import Entry, Json, Notes, Prompt
+from scr.replay.formats import messages, responses
+from scr.replay.formats.chat import Chat
+from scr.replay.formats.reader import Reader
+
+LOG_VERSION = 1  # Of the lines that `scr agent` writes. Other lines have no version.
+
+_KEPT = ("tools", "tool_choice", "chat_template_kwargs", "model", "cache_salt", "extra_key", "scr")
+_PROMPTS = ("input_ids", "prompt", "text")
+_LOG_LINE = {"level", "levelname", "severity", "msg", "message", "event", "log"}
+
+
+class Bodies(Reader):
+    name = "request"
+
+    def __init__(self, settings: Settings, notes: Notes) -> None:
+        self._settings, self._notes = settings, notes
+        # For `previous_response_id`: a response's session, and the messages up to its end.
+        self._responses: Recent[tuple[str, list[Json]]] = Recent(settings.max_sessions)
+
+    def claims(self, value: Json) -> bool:
+        return True
+
+    def read(self, value: Json) -> Iterable[Entry]:
+        if value.get("scr_log", LOG_VERSION) != LOG_VERSION:
+            raise ValueError("written by a newer release of scr")
+        if not value.keys() & {"body", "messages", "input", *_PROMPTS} and value.keys() & _LOG_LINE:
+            self._notes.add("skipped a log line that is not a request")
+            return ()
+        return self.entries(value.get("body", value), value.get("response"), value.get("headers"))
+
+    def entries(self, body: Any, response: Any = None, headers: Any = None) -> Iterator[Entry]:
+        """One, unless the body has several prompts."""
+        if not isinstance(body, dict):
+            raise ValueError("`body` must be a JSON object")
+        # As the arguments of the `openai` client are often logged.
+        body = {**body, **(body.get("extra_body") or {})}
+        common = {key: body[key] for key in _KEPT if body.get(key) is not None}
+        common["session_id"] = self.session_id(
+            body.get("session_id"), headers or body.get("extra_headers")
+        )
+        response = response.get("body", response) if isinstance(response, dict) else {}
+        if "messages" in body or "input" in body:
+            yield self._chat(body, common, response)
+            return
+        prompt = next((body[key] for key in _PROMPTS if body.get(key)), None)
+        if not isinstance(prompt, str | list):
+            raise ValueError("a request needs `messages`, `input`, `prompt`, `text` or `input_ids`")
+        prompts = [prompt] if isinstance(prompt, str) or isinstance(prompt[0], int) else prompt
+        for each in prompts:
+            reply = _completion(response) if len(prompts) == 1 else None
+            yield Entry(self._notes.line, {**common, "prompt": each}, reply)
+
+    def session_id(self, in_body: object, headers: Mapping[str, Any] | None) -> str | None:
+        """An empty id is no id."""
+        named = {name.lower(): value for name, value in (headers or {}).items() if value}
+        return clients.session_id(None if in_body == "" else in_body, named, self._settings)
+
+    def entry(self, chat: Chat, fields: Json, reply: Json | None, line: int | None = None) -> Entry:
+        if not chat.messages:
+            raise ValueError("a chat request needs a list of `messages`")
+        body = {**fields, "messages": chat.messages, "media": chat.media}
+        return Entry(line or self._notes.line, body, reply)
+
+    def _chat(self, body: Json, fields: Json, response: Json) -> Entry:
+        chat, reply = Chat(self._notes), self._reply(response)
+        if "messages" not in body:
+            return self._responses_body(body, fields, response, reply)
+        if not isinstance(body["messages"], list):
+            raise ValueError("a chat request needs a list of `messages`")
+        if messages.is_messages(body):
+            fields |= messages.convert(body, chat)
+        else:
+            chat.add_chat(body["messages"])
+        return self.entry(chat, fields, reply)
+
+    def _responses_body(
+        self, body: Json, fields: Json, response: Json, reply: Json | None
+    ) -> Entry:
+        chat, previous = Chat(self._notes), body.get("previous_response_id")
+        session, earlier = self._responses.get(previous) or (None, [])
+        if previous and not earlier:
+            self._notes.add("the log lacks the previous response, so the counts are too low")
+        fields |= responses.convert(body, chat, earlier)
+        fields["session_id"] = fields["session_id"] or session
+        if response.get("id") and body.get("store") is not False:
+            history = [*chat.messages[bool(body.get("instructions")) :], *filter(None, [reply])]
+            self._responses.add(response["id"], (fields["session_id"], history))
+        return self.entry(chat, fields, reply)
+
+    def _reply(self, response: Json) -> Json | None:
+        chat = Chat(self._notes)
+        match response:
+            case {"choices": [{"message": dict(message)}, *_]}:
+                chat.add_chat([{**message, "role": "assistant"}])
+            case {"output": list(items)}:
+                responses.add_items(items, chat)
+            case {"content": list(blocks)}:
+                messages.add_messages([{"role": "assistant", "content": blocks}], chat)
+        return chat.messages[0] if chat.messages else None
+
+
+def _completion(response: Json) -> Prompt | None:
+    match response:
+        case {"output_ids": list(ids)}:
+            return ids
+        case {"choices": [{"text": str(text)}, *_]} | {"text": str(text)}:
+            return text
+    return None

@@ -1,0 +1,96 @@
+"""Claude Code's session files. Each assistant message stands for the request that it answers."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from scr.recent import Recent
+from scr.replay.entry import Entry, Json, Notes
+from scr.replay.formats import messages
+from scr.replay.formats.bodies import Bodies
+from scr.replay.formats.chat import Chat
+from scr.replay.formats.reader import Reader
+from scr.replay.formats.transcript import NO_PREAMBLE, Link, history
+
+_OPEN_SESSIONS = 32
+_WITHOUT_SESSION = ("summary", "file-history-snapshot", "file-history-delta")
+
+
+@dataclass(slots=True)
+class _Answer:
+    """It has a line for each of its blocks, and tool results may come between those."""
+
+    name: Any
+    line: int
+    fields: Json
+    link: Link
+    results: Link  # All that came while it was being written, after it.
+
+
+class ClaudeCode(Reader):
+    name = "Claude Code session"
+
+    def __init__(self, bodies: Bodies, notes: Notes) -> None:
+        self._bodies, self._notes = bodies, notes
+        self._sessions: Recent[dict[str, Link | None]] = Recent(_OPEN_SESSIONS)
+        self._answer: _Answer | None = None
+
+    def claims(self, value: Json) -> bool:
+        return "type" in value and ("sessionId" in value or value["type"] in _WITHOUT_SESSION)
+
+    def read(self, value: Json) -> Iterator[Entry]:
+        if "uuid" not in value:
+            return
+        agent = value.get("agentId") or ("side" if value.get("isSidechain") else None)
+        session = "/".join(filter(None, [value["sessionId"], agent]))
+        links = self._sessions.add(value["sessionId"], {})
+        parent, message = links.get(value.get("parentUuid") or ""), value.get("message")
+        if value.get("parentUuid") and value["parentUuid"] not in links:
+            self._notes.add("the log lacks an earlier message, so the counts are too low")
+        links[value["uuid"]], answer = parent, self._answer
+        if value["type"] == "attachment":
+            self._notes.left_out("attachment")
+        elif value["type"] == "user" and message:
+            own: Json = {"role": "user", "content": _blocks(message)}
+            if answer and parent is answer.results and own["content"][0]["type"] == "tool_result":
+                answer.results.messages.append(own)
+            else:
+                links[value["uuid"]] = Link(parent, [own])
+        elif value["type"] == "assistant" and message and message.get("model") != "<synthetic>":
+            name = message.get("id") or value["uuid"]
+            if answer is None or (answer.name, answer.fields["session_id"]) != (name, session):
+                yield from self.finish()
+                link = Link(parent, [{"role": "assistant", "content": []}])
+                fields = {"session_id": session, "model": message.get("model")}
+                answer = self._answer = _Answer(name, self._notes.line, fields, link, Link(link))
+                self._notes.add(NO_PREAMBLE)
+            answer.link.messages[0]["content"] += _blocks(message)
+            links[value["uuid"]] = answer.results
+
+    def finish(self) -> Iterator[Entry]:
+        answer, self._answer = self._answer, None
+        if answer is not None and answer.link.parent is not None:
+            chat, reply = Chat(self._notes), Chat(self._notes)
+            messages.add_messages(_joined(history(answer.link.parent)), chat)
+            messages.add_messages(answer.link.messages, reply)
+            yield self._bodies.entry(chat, answer.fields, reply.messages[0], answer.line)
+
+
+def _blocks(message: Json) -> list[Json]:
+    content = message["content"]
+    return (
+        [{"type": "text", "text": content or ""}]
+        if isinstance(content, str) or not content
+        else list(content)
+    )
+
+
+def _joined(lines: list[Json]) -> list[Json]:
+    """Neighbours of one role are sent as one message."""
+    joined: list[Json] = []
+    for message in lines:
+        earlier = (
+            joined.pop()["content"] if joined and joined[-1]["role"] == message["role"] else []
+        )
+        joined.append({**message, "content": [*earlier, *message["content"]]})
+    return joined

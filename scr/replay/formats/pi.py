@@ -1,0 +1,83 @@
+"""pi's session files. Each assistant message stands for the request that it answers."""
+
+from collections.abc import Iterator
+from itertools import dropwhile
+
+from scr.replay.entry import Entry, Json, Notes
+from scr.replay.formats.bodies import Bodies
+from scr.replay.formats.chat import Chat, tool_call
+from scr.replay.formats.reader import Reader
+from scr.replay.formats.transcript import NO_PREAMBLE, Link, history
+
+
+class Pi(Reader):
+    name = "pi session"
+
+    def __init__(self, bodies: Bodies, notes: Notes) -> None:
+        self._bodies, self._notes = bodies, notes
+        self._session: str | None = None
+        self._links: dict[str, Link] = {}
+
+    def claims(self, value: Json) -> bool:
+        return "id" in value and (
+            value.get("type") == "session" or {"type", "parentId"} <= set(value)
+        )
+
+    def read(self, value: Json) -> Iterator[Entry]:
+        if value["type"] == "session":
+            self._session, self._links = self._bodies.session_id(value["id"], None), {}
+            return
+        parent = self._links.get(value["parentId"])
+        if value["parentId"] and parent is None:
+            self._notes.add("the log lacks an earlier message, so the counts are too low")
+        link = self._links[value["id"]] = Link(parent, name=value["id"])
+        if value["type"] == "compaction":  # The summary takes the place of all before a message.
+            chain, first = parent.chain() if parent else [], value["firstKeptEntryId"]
+            link.parent = Link(None, [{"role": "user", "content": value["summary"]}])
+            for kept in dropwhile(lambda each: each.name != first, chain):
+                link.parent = Link(link.parent, kept.messages, kept.name)
+        elif value["type"] in ("branch_summary", "custom_message"):
+            link.messages.append(
+                {"role": "user", "content": value.get("summary") or value["content"]}
+            )
+        elif value["type"] == "message":
+            message = value["message"]
+            if message.get("stopReason") not in ("error", "aborted"):  # Those are not sent again.
+                link.messages.append(message)
+            if message["role"] == "assistant":
+                self._notes.add(NO_PREAMBLE)
+                fields = {"session_id": self._session, "model": message.get("model")}
+                reply = self._chat([message]).messages[0]
+                yield self._bodies.entry(self._chat(history(parent)), fields, reply)
+
+    def _chat(self, messages: list[Json]) -> Chat:
+        chat = Chat(self._notes)
+        for message in messages:
+            content = message.get("content")
+            match message["role"]:
+                case "assistant":
+                    blocks = message["content"]
+                    thoughts = [
+                        block["thinking"] for block in blocks if block["type"] == "thinking"
+                    ]
+                    calls = [
+                        tool_call(b["id"], b["name"], b["arguments"])
+                        for b in blocks
+                        if b["type"] == "toolCall"
+                    ]
+                    rest = [
+                        block for block in blocks if block["type"] not in ("thinking", "toolCall")
+                    ]
+                    chat.add(
+                        "assistant", rest, reasoning_content="\n".join(thoughts), tool_calls=calls
+                    )
+                case "toolResult":
+                    chat.add("tool", content, tool_call_id=message.get("toolCallId"))
+                case "bashExecution":
+                    if not message.get("excludeFromContext"):
+                        chat.add("user", f"{message['command']}\n{message['output']}")
+                case "user" | "custom":
+                    chat.add("user", content)
+                case role:
+                    chat.leave_out(role)
+        return chat

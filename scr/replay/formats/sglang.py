@@ -1,0 +1,102 @@
+"""SGLang's own log, from `--log-requests --log-requests-level 3`, as JSON or as text."""
+
+import ast
+import dataclasses
+import re
+from collections import OrderedDict
+from collections.abc import Iterator
+from typing import Any
+
+from scr.recent import Recent
+from scr.replay.entry import Entry, Json, Notes
+from scr.replay.formats.bodies import Bodies
+from scr.replay.formats.reader import Reader
+
+_TEXT_LINE = re.compile(r"\b(Receive|Finish): (obj=GenerateReqInput\(.*)")
+_FIELDS = ("rid", "text", "input_ids", "session_id", "cache_salt", "extra_key", "lora_path")
+_MEDIA = ("image_data", "video_data", "audio_data")
+_LEVEL = "log with --log-requests-level 3"
+_CUT_AT = 1024  # Level 2 keeps so much of each end.
+_IN_FLIGHT = 1024  # Requests that wait for their replies, so that they stay in order of arrival.
+
+
+class SglangLog(Reader):
+    name = "SGLang request log"
+
+    def __init__(self, bodies: Bodies, notes: Notes) -> None:
+        self._bodies, self._notes = bodies, notes
+        self._waiting: OrderedDict[tuple[str, int], tuple[Entry, bool]] = OrderedDict()
+        self._arrivals: Recent[list[int]] = Recent()  # The line of each request id's last.
+
+    def claims(self, value: Json) -> bool:
+        return str(value.get("event")).startswith("request.") and "obj" in value
+
+    def read(self, value: Json) -> Iterator[Entry]:
+        request, finished = value["obj"], value["event"] == "request.finished"
+        if value["event"] == "request.received.openai":  # It is logged again, once rendered.
+            return
+        if str(request.get("rid")).startswith("HEALTH_CHECK"):
+            return
+        for rid, entry in self._entries(request, value.get("headers")):
+            arrival = self._arrivals.add(rid, [0])
+            if not finished or not arrival[0]:
+                arrival[0] = entry.line
+                self._waiting[rid, entry.line] = entry, False
+            if finished and (key := (rid, arrival[0])) in self._waiting:
+                reply = _whole(value["out"].get("output_ids")) or value["out"].get("text")
+                self._waiting[key] = dataclasses.replace(self._waiting[key][0], reply=reply), True
+        while self._waiting and (
+            next(iter(self._waiting.values()))[1] or len(self._waiting) > _IN_FLIGHT
+        ):
+            yield self._waiting.popitem(last=False)[1][0]
+
+    def finish(self) -> Iterator[Entry]:
+        return (entry for entry, _ in self._waiting.values())
+
+    def _entries(self, request: Json, headers: Any) -> Iterator[tuple[str, Entry]]:
+        prompt = request.get("input_ids") or request.get("text")
+        if not prompt:
+            raise ValueError(f"the request has no prompt: {_LEVEL}")
+        batch = isinstance(prompt, list) and not isinstance(prompt[0], int)
+        for index, each in enumerate(prompt if batch else [prompt]):
+            own = {name: request.get(name) for name in _FIELDS}
+            for name, value in own.items():
+                if name not in ("text", "input_ids") and isinstance(value, list):
+                    own[name] = value[index]
+            body = {**own, "input_ids": _whole(each), "model": own["lora_path"]}
+            (entry,) = self._bodies.entries(body, headers=headers)
+            if any(request.get(name) for name in _MEDIA):
+                self._notes.left_out("media")
+                entry.body["media"] = True
+            yield str(own["rid"] or f"{entry.line} {index}"), entry
+
+
+def from_text(line: str) -> Json | None:
+    """A line of the text format as the JSON format has it, or `None` if it is no such line."""
+    if (found := _TEXT_LINE.search(line)) is None:
+        return None
+    try:
+        call: Any = ast.parse(f"line({found[2]})", mode="eval").body
+        parts = {keyword.arg: keyword.value for keyword in call.keywords}
+        fields = (k for k in parts.pop("obj").keywords if k.arg in (*_FIELDS, *_MEDIA))
+        request = {keyword.arg: ast.literal_eval(keyword.value) for keyword in fields}
+        rest = {name: ast.literal_eval(node) for name, node in parts.items() if name == "headers"}
+        if "out" in parts:
+            pairs = zip(parts["out"].keys, parts["out"].values, strict=True)
+            rest["out"] = {k.value: ast.literal_eval(v) for k, v in pairs if k.value != "meta_info"}
+    except (SyntaxError, ValueError, AttributeError, MemoryError, RecursionError):
+        raise ValueError(
+            f"cut short or not readable: {_LEVEL} and --log-requests-format json"
+        ) from None
+    return {
+        "event": "request.received" if found[1] == "Receive" else "request.finished",
+        "obj": request,
+        **rest,
+    }
+
+
+def _whole(prompt: Any) -> Any:
+    mark = "..." if isinstance(prompt, str) else ["..."]
+    if prompt and len(prompt) == 2 * _CUT_AT + len(mark) and prompt[_CUT_AT:-_CUT_AT] == mark:
+        raise ValueError(f"SGLang has cut out the middle: {_LEVEL}")
+    return prompt
