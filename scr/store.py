@@ -86,6 +86,7 @@ class SessionStore:
         lease: Lease | None = None,
         match: Match | None = None,
         snapshots: Sequence[Snapshot] = (),
+        spare: bool = False,
     ) -> Record | None:
         """Remember `tokens`. Their end is in `pages`, which are pinned, and the rest in the tree.
 
@@ -102,7 +103,7 @@ class SessionStore:
         record.snapshots = [s for s in snapshots if len(s.pages) and s.position <= len(tokens)]
         for snapshot in record.snapshots:
             snapshot.records.append(record)
-        self.pages.add(record, spare=lease is None)
+        self.pages.add(record, spare=spare)
 
         # The tree has all of an exact record that a prompt appends to.
         old = match.record if match and match.appends else None

@@ -18,6 +18,16 @@ def scr(capsys):
 
 
 @pytest.fixture
+def replay(scr, tmp_path):
+    def run(content, *flags):
+        log = tmp_path / "log"
+        log.write_bytes(content.encode() if isinstance(content, str) else content)
+        return json.loads(scr("replay", log, "--json", *flags))
+
+    return run
+
+
+@pytest.fixture
 def imports_of():
     """The heavy packages that a command has imported by its end."""
 

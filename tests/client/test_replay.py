@@ -40,16 +40,6 @@ def rewritten(bodies, change):
 BODIES = [body for pair in zip(chat("a"), chat("b"), strict=True) for body in pair]
 
 
-@pytest.fixture
-def replay(scr, tmp_path):
-    def run(content, *flags):
-        log = tmp_path / "log"
-        log.write_bytes(content.encode() if isinstance(content, str) else content)
-        return json.loads(scr("replay", log, "--json", *flags))
-
-    return run
-
-
 def test_counts(replay):
     result = replay(lines(BODIES))
     tokens, last = result["computed_tokens"], result["turns"][-1]

@@ -42,7 +42,6 @@ class World:
         pages = np.concatenate([lease.borrowed, own]) if lease else own
         record = self.store.keep(session, tokens, len(tokens), pages, lease=lease)
         record.exact_len = 0
-        self.store.pages.set_spare(record, False)
         self.ledger.unpin(own)
         if lease:
             lease.release()

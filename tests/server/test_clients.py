@@ -9,9 +9,12 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
+from support import formats
 from support.servers import ROOT
 
+from scr.report import Report
 from scrbench import shapes
+from scrbench.edits import Editor
 from scrbench.ledger import bash
 
 SCR = [sys.executable, "-m", "scr"]
@@ -26,6 +29,52 @@ def test_replay_equals_the_live_server_turn_by_turn(tiny, traces):
     result = json.loads(output(*SCR, "replay", log, "--json", "--url", tiny.server.url))
     assert [turn["scr"] for turn in result["turns"]] == [turn["live"] for turn in result["turns"]]
     assert result["computed_tokens"]["live"] <= 0.36 * result["computed_tokens"]["prefix"]
+
+
+def test_replay_with_a_pool_is_within_five_percent_on_a_busy_server(lab, tmp_path):
+    """Eight conversations of about 1,000 tokens, some busier than others, in a pool of 4,096."""
+    editor, log = Editor("busy"), tmp_path / "log"
+    prompts, lines = [editor.text(1000) for _ in range(8)], []
+    for who in editor.random.choices(range(8), [8, 4, 4, 2, 2, 1, 1, 1], k=80):
+        prompts[who] = editor.edit(prompts[who], 1000)
+        lines.append(json.dumps({"session_id": str(who), "prompt": prompts[who]}) + "\n")
+    log.write_text("".join(lines))
+    with lab.serve("--max-total-tokens", 4096) as running:
+        flags = ["--json", "--url", running.server.url, "--pool-tokens", 4096]
+        tokens = json.loads(output(*SCR, "replay", log, *flags))["computed_tokens"]
+        stock = sum(
+            running.client.generate(json.loads(line)["prompt"], 1).report.computed_tokens
+            for line in lines
+        )
+    roomy = json.loads(output(*SCR, "replay", log, "--json"))["computed_tokens"]
+    print(tokens, stock, roomy)
+    assert tokens["scr"] == pytest.approx(tokens["live"], rel=0.05)
+    assert tokens["prefix"] == pytest.approx(stock, rel=0.05)
+    assert tokens["live"] > 1.5 * roomy["scr"]
+
+
+@pytest.mark.release
+@pytest.mark.parametrize("form", ["json", "text"])
+def test_replay_counts_each_routes_body_and_the_servers_log_as_the_server_does(lab, tmp_path, form):
+    model = formats.model_with_tools(tmp_path / "model", lab.model())
+    flags = ["--log-requests", "--log-requests-level", 3, "--log-requests-format", form]
+    with lab.serve(*flags, "--skip-server-warmup", model=model) as running:
+        bodies, served = [], []
+        for route, write in formats.ROUTES.items():
+            for messages in formats.requests(formats.CONVERSATION):
+                bodies.append(write(messages, formats.TOOLS) | {"session_id": route})
+                limits = {"model": str(model), "max_tokens": 1, "max_output_tokens": 3}
+                response = running.client.post(route, **bodies[-1], **limits).json()
+                served.append(Report.from_json(response["sglext"]["scr"]))
+        running.client.flush()  # By now all is logged.
+        (tmp_path / "server.log").write_text(running.server.output())
+    (tmp_path / "bodies.json").write_text(json.dumps(bodies))
+    for name in ("bodies.json", "server.log"):
+        turns = json.loads(output(*SCR, "replay", tmp_path / name, "--json", "--model", model))[
+            "turns"
+        ]
+        assert [turn["prompt_tokens"] for turn in turns] == [r.prompt_tokens for r in served]
+    assert [turn["scr"]["computed_tokens"] for turn in turns] == [r.computed_tokens for r in served]
 
 
 @contextmanager

@@ -4,12 +4,14 @@ After reading the change, record it: `python -m support.seams > tests/server/sea
 """
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+from scr_sglang.api.routes import ROUTES
 from scr_sglang.support.flags import GUARDED
 
 pytestmark = pytest.mark.release
@@ -38,6 +40,15 @@ def test_every_flag_is_guarded_or_known_to_be_harmless(current):
 def test_every_guard_names_a_flag(current, recorded):
     assert current["guarded"] == recorded["guarded"]
     assert {name for release in RECORDED.values() for name in release["guarded"]} == set(GUARDED)
+
+
+def test_every_route_that_takes_a_body_has_been_classified(current, recorded):
+    """A new one that generates belongs in `ROUTES`. Then record the release."""
+    assert current["posts"] == recorded["posts"]
+    known = {name for release in RECORDED.values() for name in release["posts"]}
+    assert known >= ROUTES.keys()
+    generating = re.compile("generate|completions|_responses_request|_messages|_chat|invocations")
+    assert {name for name in known if generating.search(name)} <= ROUTES.keys()
 
 
 def test_signatures_are_those_that_were_read(current, recorded):

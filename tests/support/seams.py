@@ -1,5 +1,5 @@
 """Print the parameters of every SGLang function that the plugin hooks or overrides, and
-which of SGLang's flags it guards or does not know.
+which of SGLang's flags it guards or does not know, and SGLang's routes.
 """
 
 import contextlib
@@ -22,8 +22,15 @@ def parameters(name):
     return ", ".join(str(p.replace(annotation=p.empty, default=p.empty)) for p in found)
 
 
+def _routes(router):
+    for route in router.routes:
+        included = getattr(route, "original_router", None)
+        yield from _routes(included) if included else [route]
+
+
 def describe():
     mode.enter(1)
+    from sglang.srt.entrypoints import http_server
     from sglang.srt.server_args import ServerArgs
 
     from scr_sglang import compat, hooks
@@ -38,7 +45,13 @@ def describe():
         names += [f"{base.__module__}.{base.__name__}.{m}" for m in methods if hasattr(base, m)]
     signatures = {name: parameters(name) for name in names}
     flags = [field.name for field in msgspec.structs.fields(ServerArgs)]
+    endpoints = {
+        route.endpoint
+        for route in _routes(http_server.app)
+        if "POST" in (getattr(route, "methods", None) or ())
+    }
     return {
+        "posts": sorted(endpoint.__name__ for endpoint in endpoints),
         "version": compat.VERSION,
         "signatures": signatures,
         "guarded": sorted(GUARDED.keys() & set(flags)),

@@ -24,8 +24,8 @@ _calls: Recent[int] = Recent()  # Their conversations, by the user and the call'
 
 async def read_body(original: Callable[..., Awaitable[Any]], request: Any) -> Any:
     body = await original(request)
-    exchange, style = current.get(), style_of(request.scope)
-    if exchange is None or exchange.style or style is None or not isinstance(body, dict):
+    exchange, style = current.get(), style_of(request.scope, body)
+    if exchange is None or exchange.style or style is None:
         return body
     # Starlette decodes headers as Latin-1, but the same id in a body is UTF-8.
     headers = {

@@ -21,6 +21,7 @@ ROUTES = {
     "vertex_generate": Style.VERTEX,
     "openai_v1_chat_completions": Style.CHAT,
     "sagemaker_chat_completions": Style.CHAT,
+    "sagemaker_invocations": Style.CHAT,
     "openai_v1_completions": Style.COMPLETIONS,
     "v1_responses_request": Style.RESPONSES,
     "anthropic_v1_messages": Style.MESSAGES,
@@ -29,6 +30,9 @@ ROUTES = {
 }
 
 
-def style_of(scope: Scope) -> Style | None:
-    """Once the request has been routed."""
-    return ROUTES.get(getattr(scope.get("endpoint"), "__name__", ""))
+def style_of(scope: Scope, body: object) -> Style | None:
+    """Once the request has been routed. SageMaker's one route goes by the body's keys."""
+    if not isinstance(body, dict):
+        return None
+    style = ROUTES.get(getattr(scope.get("endpoint"), "__name__", ""))
+    return Style.COMPLETIONS if style is Style.CHAT and "messages" not in body else style

@@ -158,7 +158,7 @@ class ScrCache(SharedEviction):
             return
         remains = Remains(min(req.owned_kv_len(), len(tokens)), private=bool(admitted.lease))
         for pool in self.pools:
-            pool.keep(req, admitted, remains)
+            pool.keep(req, turn, admitted, remains)
         pages = (
             np.concatenate([admitted.lease.borrowed, remains.pages])
             if admitted.lease
@@ -192,6 +192,7 @@ class ScrCache(SharedEviction):
             # A prefill that was cut off knows less than the record that it came from.
             match=admitted.match if admitted.prefilled else None,
             snapshots=remains.snapshots if remains else (),
+            spare=bool(remains and remains.spare),
         )
         if turn.kept is not None and admitted.lease and turn.kept.base:
             # As a node's parent does, its part in the tree outlasts it.

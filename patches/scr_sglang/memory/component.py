@@ -50,6 +50,7 @@ class Remains:
 
     length: int  # Tokens.
     private: bool  # Whether the entries that the tree has not taken are wanted.
+    spare: bool = False  # Stock would not have kept them.
     pages: Pages = field(default_factory=lambda: NO_PAGES)
     snapshots: list[Snapshot] = field(default_factory=list)
 
@@ -106,7 +107,7 @@ class Component(ABC):
         return
 
     @abstractmethod
-    def keep(self, req: Req, admitted: Admitted, remains: Remains) -> None:
+    def keep(self, req: Req, turn: Turn, admitted: Admitted, remains: Remains) -> None:
         """Take over from the row what the record needs."""
 
     def released(self, admitted: Admitted) -> None:

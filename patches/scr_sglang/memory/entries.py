@@ -31,7 +31,7 @@ from scr_sglang import compat
 from scr_sglang.memory.component import Chunk, Component, Remains, Transfer, Transfers
 from scr_sglang.memory.pages import PageTable, using
 from scr_sglang.memory.tree import find_entries
-from scr_sglang.memory.turn import Admitted
+from scr_sglang.memory.turn import Admitted, Turn
 from scr_sglang.seams import Node, Req
 
 if TYPE_CHECKING:
@@ -95,7 +95,7 @@ class Entries(Component):
         lengths, shifts = [span.length for span in spans], [span.shift for span in spans]
         return using(partial(self.relocate, Moves(slots[0], slots[1], lengths, shifts)), *slots)
 
-    def keep(self, req: Req, admitted: Admitted, remains: Remains) -> None:
+    def keep(self, req: Req, turn: Turn, admitted: Admitted, remains: Remains) -> None:
         if not remains.private:
             remains.length = req.kv.cache_protected_len
             return

@@ -78,7 +78,7 @@ class States(Component):
                 self._state_of(node),
                 partial(self.tree.unlock, self.tree.lock(node)),
             )
-        if req.mamba_branching_seqlen:
+        if req.mamba_branching_seqlen and self._pool.enable_mamba_extra_buffer:
             self._branching.add(admitted)
         if (req.mamba_branching_seqlen or 0) > admitted.plan.start:
             req.mamba_branching_seqlen = None  # SGLang might end a chunk there, for a checkpoint.
@@ -113,7 +113,8 @@ class States(Component):
             if not chunk.turn.keeps or not (ends_prompt or req.extend_end in admitted.plan.stops):
                 continue
             extra = not self._stock_adds_a_state(chunk)
-            if extra and admitted.plan.snapshot:  # Then stock goes on using the one that it has.
+            if extra and admitted.plan.snapshot and admitted not in self._branching:
+                # Stock goes on using the one that it has.
                 self.residents.used(admitted.plan.snapshot)
             if (slot := self._allocate(extra=extra)) is not None:
                 kind: State = "prompt" if ends_prompt else "checkpoint"
@@ -138,7 +139,8 @@ class States(Component):
             return True
         # Under stock no pass would end here, so the record keeps a short stretch to itself.
         if (
-            admitted not in self._branching
+            self._pool.enable_mamba_extra_buffer
+            and admitted not in self._branching
             and req.extend_end - admitted.prefix_len < _WORTH_A_STATE
         ):
             return False
@@ -153,7 +155,7 @@ class States(Component):
             return
         tracks = self._pool.enable_mamba_extra_buffer
         stock_has_one = not tracks or (req.kv.mamba_last_track_seqlen or 0) > prompt_len
-        extra = not (admitted.lease and stock_has_one)
+        extra = not (stock_has_one and self._stock_keeps_the_end(turn, admitted))
         if (slot := self._allocate(extra=extra)) is None:
             return
         live = req.kv.mamba_pool_idx.view(1)
@@ -165,10 +167,11 @@ class States(Component):
             self.copy(live, slot)
         self._add(admitted, "reply", position, slot, extra=extra)
 
-    def keep(self, req: Req, admitted: Admitted, remains: Remains) -> None:
+    def keep(self, req: Req, turn: Turn, admitted: Admitted, remains: Remains) -> None:
         """The tree ends at its last state, so a snapshot needs the entries after that."""
         remains.snapshots = [s for s in self._taken.get(admitted, ()) if len(s.pages)]
         remains.private |= bool(remains.snapshots)
+        remains.spare |= not self._stock_keeps_the_end(turn, admitted)
 
     def released(self, admitted: Admitted) -> None:
         self._loaded.discard(admitted)
@@ -184,17 +187,33 @@ class States(Component):
     def copy(self, sources: torch.Tensor, targets: torch.Tensor) -> None:
         self._pool.mamba_pool.copy_from(sources, targets)
 
-    def _stock_adds_a_state(self, chunk: Chunk) -> bool:
-        """Whether a snapshot after this chunk takes the place of a checkpoint in the tree."""
-        plan, match = chunk.admitted.plan, chunk.admitted.match
-        if plan.snapshot is None or match is None:
+    def _stock_keeps_the_end(self, turn: Turn, admitted: Admitted) -> bool:
+        """Whether a request's snapshots take the place of anything that stock would hold."""
+        if admitted.lease is None or turn.session is None:
             return False  # Without spans, the request has the tree's checkpoints.
-        edited = plan.spans[-1].end > match.common
-        tracks = self._pool.enable_mamba_extra_buffer
-        crosses = (
-            chunk.req.extend_end // CHECKPOINT_GRID > plan.snapshot.position // CHECKPOINT_GRID
+        if admitted not in self._branching:
+            return True
+        # Stock keeps nothing after a new branch. But a superseded record can make way.
+        match = admitted.lease.match
+        return (
+            match.continues
+            and match.record.exact_len < match.record.length
+            and not turn.session.returns
         )
-        return edited or crosses or not tracks or bool(chunk.turn.withheld)
+
+    def _stock_adds_a_state(self, chunk: Chunk) -> bool:
+        """It does not after an append that stays short of the next point on its grid."""
+        source, match = chunk.admitted.plan.snapshot, chunk.admitted.match
+        if (
+            source is None
+            or match is None
+            or not self._stock_keeps_the_end(chunk.turn, chunk.admitted)
+        ):
+            return False
+        edited = chunk.admitted.plan.spans[-1].end > match.common
+        crosses = chunk.req.extend_end // CHECKPOINT_GRID > source.position // CHECKPOINT_GRID
+        tracks = self._pool.enable_mamba_extra_buffer
+        return edited or crosses or source.extra or not tracks or bool(chunk.turn.withheld)
 
     def _checkpoints(self, record: Record, owner: SessionKey) -> dict[int, Node]:
         length, end = find_entries(self.tree, record.tokens[: record.base], owner)

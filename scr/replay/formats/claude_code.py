@@ -33,6 +33,7 @@ class ClaudeCode(Reader):
     def __init__(self, bodies: Bodies, notes: Notes) -> None:
         self._bodies, self._notes = bodies, notes
         self._sessions: Recent[dict[str, Link | None]] = Recent(_OPEN_SESSIONS)
+        self._preambles: Recent[str] = Recent(1024)
         self._answer: _Answer | None = None
 
     def claims(self, value: Json) -> bool:
@@ -49,7 +50,8 @@ class ClaudeCode(Reader):
             self._notes.add("the log lacks an earlier message, so the counts are too low")
         links[value["uuid"]], answer = parent, self._answer
         if value["type"] == "attachment":
-            self._notes.left_out("attachment")
+            if added := self._attached(value, session):
+                links[value["uuid"]] = Link(parent, added)
         elif value["type"] == "user" and message:
             own: Json = {"role": "user", "content": _blocks(message)}
             if answer and parent is answer.results and own["content"][0]["type"] == "tool_result":
@@ -61,16 +63,34 @@ class ClaudeCode(Reader):
             if answer is None or (answer.name, answer.fields["session_id"]) != (name, session):
                 yield from self.finish()
                 link = Link(parent, [{"role": "assistant", "content": []}])
-                fields = {"session_id": session, "model": message.get("model")}
+                fields = {
+                    "session_id": session,
+                    "model": message.get("model"),
+                    "joins_system": "\n",
+                }
                 answer = self._answer = _Answer(name, self._notes.line, fields, link, Link(link))
                 self._notes.add(NO_PREAMBLE)
             answer.link.messages[0]["content"] += _blocks(message)
             links[value["uuid"]] = answer.results
 
+    def _attached(self, value: Json, session: str) -> list[Json]:
+        """Newer releases store the text that the model saw, and the system prompt."""
+        attachment = value["attachment"]
+        if attachment["type"] == "prompt_snapshot":
+            self._preambles.add(session, "\n".join(attachment["systemPrompt"]))
+        elif "rendered" in value:
+            role = value.get("renderedRole", "user")
+            return [{"role": role, "content": _blocks(each)} for each in value["rendered"]]
+        elif attachment["type"] != "session_context":
+            self._notes.left_out("attachment")
+        return []
+
     def finish(self) -> Iterator[Entry]:
         answer, self._answer = self._answer, None
         if answer is not None and answer.link.parent is not None:
             chat, reply = Chat(self._notes), Chat(self._notes)
+            if system := self._preambles.get(answer.fields["session_id"]):
+                chat.add("system", system)
             messages.add_messages(_joined(history(answer.link.parent)), chat)
             messages.add_messages(answer.link.messages, reply)
             yield self._bodies.entry(chat, answer.fields, reply.messages[0], answer.line)
