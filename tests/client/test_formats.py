@@ -60,7 +60,7 @@ def test_one_conversation_in_each_format(run, name, variant):
     assert any("skipped" in warning for warning in result["warnings"]) == (variant == "other lines")
 
 
-@pytest.mark.parametrize("name", ["Messages", "LiteLLM", "OpenTelemetry"])
+@pytest.mark.parametrize("name", ["Messages", "Responses", "LiteLLM", "OpenTelemetry"])
 def test_tools_count(run, name):
     expected = counts(run(formats.chat_log(CONVERSATION, TOOLS)))
     assert counts(run(LOGS[name](CONVERSATION, TOOLS))) == expected

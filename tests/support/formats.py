@@ -19,7 +19,7 @@ CONVERSATION = [
     {"role": "assistant", "content": "Gladly."},
 ]
 SCHEMA = {"type": "object", "properties": {"n": {"type": "integer"}}}
-TOOLS = [{"name": "cat", "description": "Print a file.", "parameters": SCHEMA}]
+TOOLS = [{"name": "cat", "description": "Print a file.", "parameters": SCHEMA, "strict": False}]
 TEMPLATE = (
     "{% for t in tools or [] %}{{ t.function | tojson }}{% endfor %}"
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}"
@@ -70,7 +70,12 @@ def messages_body(messages, tools):
         "system": system[0] if system else "",
         "messages": [block_message(m) for m in messages[len(system) :]],
         "tools": [
-            {"name": t["name"], "description": t["description"], "input_schema": SCHEMA}
+            {
+                "name": t["name"],
+                "description": t["description"],
+                "input_schema": SCHEMA,
+                "strict": False,
+            }
             for t in tools
         ],
     }

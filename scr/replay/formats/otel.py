@@ -50,7 +50,12 @@ class Spans(Reader):
         tools = [
             each
             if "function" in each
-            else tool(each["name"], each.get("description"), each.get("parameters"))
+            else tool(
+                each["name"],
+                each.get("description"),
+                each.get("parameters"),
+                strict=each.get("strict"),
+            )
             for each in get("tool.definitions")
         ]
         named = attributes.get("gen_ai.conversation.id") or attributes.get("session.id")

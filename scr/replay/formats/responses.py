@@ -19,7 +19,7 @@ def convert(body: Json, chat: Chat, earlier: Iterable[Json] = ()) -> Json:
     for each in body.get("tools") or ():
         if each.get("type", "function") == "function":
             fields = each["name"], each.get("description"), each.get("parameters")
-            tools.append(tool(*fields, strict=bool(each.get("strict"))))
+            tools.append(tool(*fields, strict=each.get("strict")))
         else:
             chat.leave_out(f"{each['type']} tool")
     return {"tools": tools or None, "joins_system": "\n\n"}
