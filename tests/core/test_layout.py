@@ -2,6 +2,7 @@
 
 import ast
 import re
+import shutil
 import subprocess
 import sys
 from graphlib import TopologicalSorter
@@ -72,6 +73,8 @@ def test_mypy_catches_a_wrong_call_from_each_scheduler_module(tmp_path):
             (tmp_path / f"{number}.py").write_text(wrong)
             planted.add(str(path.relative_to(ROOT)))
             arguments += ["--shadow-file", path.relative_to(ROOT), tmp_path / f"{number}.py"]
+    if (ROOT / ".mypy_cache").exists():  # Reading torch takes a minute.
+        shutil.copytree(ROOT / ".mypy_cache", tmp_path / "cache")
     command = [sys.executable, "-m", "mypy", "--cache-dir", tmp_path / "cache", *arguments]
     output = subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout
     assert len(planted) >= 8

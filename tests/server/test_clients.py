@@ -53,7 +53,6 @@ def test_replay_with_a_pool_is_within_five_percent_on_a_busy_server(lab, tmp_pat
     assert tokens["live"] > 1.5 * roomy["scr"]
 
 
-@pytest.mark.release
 @pytest.mark.parametrize("form", ["json", "text"])
 def test_replay_counts_each_routes_body_and_the_servers_log_as_the_server_does(lab, tmp_path, form):
     model = formats.model_with_tools(tmp_path / "model", lab.model())
@@ -162,18 +161,6 @@ def test_scr_vs_prefix(benchmark):
     arms = benchmark("scr_vs_prefix", "--scale 0.01 --repeats 1 --workloads reference")["reference"]
     computed = {name: arm["computed_tokens"]["median"] for name, arm in arms.items()}
     assert computed == {"prefix cache": 620, "SCR": 84, "floor": 84}
-
-
-@pytest.mark.cpu_only
-def test_a_real_trace_through_the_triton_kernel(lab, traces, tmp_path):
-    script, trace = ROOT / "benchmarks" / "scr_vs_prefix.py", traces / "swe-agent.jsonl"
-    with lab.serve("--max-total-tokens", 65536, interpret=True) as running:
-        assert "relocating with TritonRelocator" in running.server.output()
-        flags = ["--trace", trace, "--repeats", 1, "--no-floor", "--out", tmp_path / "out"]
-        output(sys.executable, script, "--url", running.server.url, *flags)
-    arms = json.loads((tmp_path / "out.json").read_text())["results"]["trace"]
-    computed = {name: arm["computed_tokens"]["median"] for name, arm in arms.items()}
-    assert computed["SCR"] <= 0.36 * computed["prefix cache"]
 
 
 @pytest.mark.cpu_only

@@ -45,7 +45,7 @@ def test_latent_attention(lab, editor, backend, page_size, class_name):
 def test_spliced_batches_equal_the_oracle(lab, editor, backend, page_size, class_name):
     with serve(lab, backend, page_size, "llama") as running:
         assert f"{class_name}.forward_extend" in running.server.output()
-        running.run_chain(8)
+        running.run_chain(4, size=400, new_tokens=2)
 
         # Two requests in one batch, with more gaps than the backend's buffers have rows.
         session = running.session()

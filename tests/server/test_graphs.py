@@ -4,8 +4,6 @@ import re
 
 import pytest
 
-pytestmark = pytest.mark.release
-
 GRAPHS = ["--cuda-graph-backend-prefill", "breakable", "--cuda-graph-bs-prefill", 48, 128, 256]
 
 
@@ -27,6 +25,7 @@ def replays_an_edit(running, editor):
     return passes[-1] == "True"
 
 
+@pytest.mark.release
 @pytest.mark.parametrize("family", ["llama", "qwen3_5"])
 def test_a_replayed_pass_gets_the_gaps_and_their_positions(lab, editor, family):
     with serve(lab, "--scr-hybrid-prefix", "reuse", family=family) as running:

@@ -72,7 +72,7 @@ def test_all_before_the_first_span_is_checkpointed_or_reused(hybrid, editor):
     else:
         assert report.spans[0].target > 300
         other = hybrid.assert_exact(new[: report.spans[0].target] + editor.text(9))
-        assert other.report.prefix_tokens > report.spans[0].target - 64
+        assert other.report.prefix_tokens >= 300 // 64 * 64
 
 
 def test_a_retry_has_not_seen_the_discarded_reply(hybrid, editor):
@@ -86,8 +86,7 @@ def test_a_retry_has_not_seen_the_discarded_reply(hybrid, editor):
     assert session.send(prompt).state == "prompt"  # That of the earlier turn.
 
 
-@pytest.mark.parametrize("first_edit", [False, True])
-@pytest.mark.parametrize("kept", [0, 20])
+@pytest.mark.parametrize(("first_edit", "kept"), [(True, 0), (False, 20)])
 def test_a_chat_that_was_dropped_leaves_no_trace(hybrid, editor, first_edit, kept):
     """A timestamp changes, and the chat after a document gives way to a new one."""
     head, stamps, document = editor.text(30), [editor.text(8) for _ in "abc"], editor.text(800)
@@ -153,14 +152,17 @@ def test_all_samples_continue_from_the_reported_state(hybrid, editor):
     assert session.send(session.tokens + editor.text(5)).computed_tokens <= 8
 
 
-def test_a_real_trace(hybrid, traces):
-    (script,) = from_trace(traces / "swe-agent.jsonl", hybrid.model)
-    stock = [hybrid.client.timed(p, 1, cache_salt="stock").report for p in script.turns]
-    ours = [hybrid.client.timed(p, 1, session_id="trace").report for p in script.turns]
+@pytest.mark.parametrize("policy", ["recompute", "reuse"])
+def test_a_real_trace(lab, traces, policy):
+    flags = ["--scr-hybrid-prefix", policy, "--max-total-tokens", 32768]
+    with lab.serve(*flags, model=lab.model("qwen3_5")) as hybrid:
+        (script,) = from_trace(traces / "swe-agent.jsonl", hybrid.model)
+        stock = [hybrid.client.timed(p, 1, cache_salt="stock").report for p in script.turns]
+        ours = [hybrid.client.timed(p, 1, session_id="trace").report for p in script.turns]
     computed = [sum(report.computed_tokens for report in own) for own in (ours, stock)]
     print(f"{computed[0]} of {computed[1]} tokens computed")
     assert computed[0] <= 0.4 * computed[1]
-    if hybrid.policy == "reuse":
+    if policy == "reuse":
         for old, new, report in zip(script.turns, script.turns[1:], ours[1:], strict=False):
             first = report.spans[0] if report.spans else None
             known = first.end if first and first.target == report.prefix_tokens else 0

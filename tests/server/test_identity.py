@@ -159,17 +159,17 @@ def events(response):
 def test_a_tool_call_of_this_server_proves_a_conversation(server, stream):
     """The call is forced. It proves nothing as a reply: this chat template leaves it out."""
     parameters = {"type": "object", "properties": {}, "additionalProperties": False}
-    tools = [{"type": "function", "function": {"name": "ls", "parameters": parameters}}]
+    tools = [
+        {"type": "function", "function": {"name": "ls", "parameters": parameters, "strict": True}}
+    ]
     forced = {"tools": tools, "tool_choice": {"type": "function", "function": {"name": "ls"}}}
-    forced |= {"parallel_tool_calls": False, "temperature": 0}
+    forced |= {"parallel_tool_calls": False, "temperature": 0, "logit_bias": {"2": 100}}
     (old, edited), route = texts(), "/v1/chat/completions"
     body = body_for(route, old, "any") | forced | {"max_tokens": 150, "stream": stream, "user": "a"}
     response = server.client.http.post(route, json=body)
     choices = [e["choices"][0] for e in events(response)] if stream else response.json()["choices"]
     calls = (c.get("delta", c.get("message")).get("tool_calls") for c in choices)
-    call_id = next(filter(None, calls), None)
-    assert call_id, response.text
-    call_id = call_id[0]["id"]
+    call_id = next(filter(None, calls))[0]["id"]
 
     def after(call_id, user):
         call = {"id": call_id, "type": "function", "function": {"name": "ls", "arguments": "{}"}}

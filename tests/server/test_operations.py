@@ -8,8 +8,6 @@ from support.servers import ROOT
 
 from scrbench.client import Client, RequestError
 
-pytestmark = pytest.mark.release
-
 
 def test_metrics_and_log_lines_follow_the_reports(smol, editor):
     hostile = 'line\nbreak"}\x1b[31m'
@@ -49,6 +47,7 @@ def test_the_example_reuses(smol):
     assert "'reason': None" in second
 
 
+@pytest.mark.release
 def test_closing_a_session_needs_the_api_key_and_frees_it(lab, editor):
     with lab.serve("--api-key", "sesame") as running:
         stranger, running.client = running.client, Client(running.server.url, "sesame")

@@ -69,7 +69,6 @@ def test_right_gaps_pass_on_a_noisy_device(lab):
         assert float(re.search(r"passed:.* gaps (\S+),", running.server.output())[1]) > 0.16
 
 
-@pytest.mark.release
 @pytest.mark.ranks
 def test_the_self_checks_batches_are_prepared_for_gathering_ranks(lab):
     flags = ["--tp-size", 2, "--moe-dense-tp-size", 1]

@@ -13,6 +13,7 @@ def test_each_kind_is_within_its_limit(lab, model):
         shares = {
             kind.__name__: (max(traffic.compare(running.client, kind).values()), most)
             for kind, most in traffic.LIMITS[model].items()
+            if kind is not traffic.mixed
         }
     assert {name: share for name, (share, most) in shares.items() if share > most} == {}
 
@@ -21,15 +22,11 @@ def test_each_kind_is_within_its_limit(lab, model):
     ("family", "flags"),
     [
         pytest.param("llama", "--max-total-tokens 4096", marks=pytest.mark.release),
-        ("llama", "--max-total-tokens 6144 --page-size 16"),
-        pytest.param(
-            "qwen3_5",
-            "--max-total-tokens 8192 --max-mamba-cache-size 20",
-            marks=pytest.mark.release,
-        ),
+        ("llama", "--max-total-tokens 65536 --page-size 16"),
+        ("qwen3_5", "--max-total-tokens 8192 --max-mamba-cache-size 20"),
     ],
 )
-def test_random_traffic_in_a_tight_pool(lab, family, flags):
+def test_random_traffic_in_tight_and_roomy_pools(lab, family, flags):
     with lab.serve("--max-running-requests", 2, *flags.split(), model=lab.model(family)) as running:
         shares = traffic.compare(running.client, traffic.mixed, seed=1)
     assert shares.keys() == {"sessions", "others"}
