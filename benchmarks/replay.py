@@ -42,9 +42,7 @@ def main() -> None:
             if status:
                 sys.exit("scr replay failed")
             each = (time.perf_counter() - started) / requests
-            print(
-                f"{requests:,} requests: {each * 1e3:.2f} ms each, {usage.ru_maxrss >> 10} MiB at most"
-            )
+            print(f"{requests:,} requests: {each * 1e3:.2f} ms each, {usage.ru_maxrss >> 10} MiB")
 
 
 if __name__ == "__main__":

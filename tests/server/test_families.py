@@ -22,7 +22,6 @@ def test_gemma3_has_a_base_per_layer(lab):
         running.run_chain(8)
 
 
-@pytest.mark.release
 def test_text_requests_to_a_vision_model(lab, tmp_path):
     text = lab.model("qwen3_5")
     with lab.serve("--skip-server-warmup", model=tiny.add_vision(text, tmp_path)) as running:
@@ -35,6 +34,7 @@ def test_latent_attention_through_sglangs_triton_backend(lab):
     flags = ["--attention-backend", "triton", "--max-running-requests", 2, "--skip-server-warmup"]
     flags += ["--scr-repair-tokens", 4, "--scr-min-span-tokens", 8, "--scr-tail-tokens", 2]
     with lab.serve(*flags, model=lab.model("deepseek_v3"), interpret=True) as running:
+        assert "relocating with TritonRelocator" in running.server.output()
         running.run_chain(3, size=80, new_tokens=1)
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-pytestmark = [pytest.mark.release, pytest.mark.cpu_only]
+pytestmark = pytest.mark.cpu_only
 
 
 def serve(lab, backend, page_size, family):
@@ -18,7 +18,7 @@ def serve(lab, backend, page_size, family):
     [
         ("fa3", 1, "FlashAttentionBackend"),
         ("flashinfer", 1, "FlashInferMLAAttnBackend"),
-        ("trtllm_mla", 64, "TRTLLMMLABackend"),
+        pytest.param("trtllm_mla", 64, "TRTLLMMLABackend", marks=pytest.mark.release),
     ],
 )
 def test_latent_attention(lab, editor, backend, page_size, class_name):
@@ -37,8 +37,8 @@ def test_latent_attention(lab, editor, backend, page_size, class_name):
     ("backend", "page_size", "class_name"),
     [
         ("fa3", 1, "FlashAttentionBackend"),
-        ("fa4", 128, "FlashAttentionBackend"),
-        ("flashinfer", 1, "FlashInferAttnBackend"),
+        pytest.param("fa4", 128, "FlashAttentionBackend", marks=pytest.mark.slow),
+        pytest.param("flashinfer", 1, "FlashInferAttnBackend", marks=pytest.mark.release),
         ("trtllm_mha", 64, "TRTLLMHAAttnBackend"),
     ],
 )

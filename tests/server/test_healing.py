@@ -11,8 +11,11 @@ CHUNK = 64
 @pytest.fixture(
     scope="module",
     params=[
-        pytest.param(f"--page-size 16 --chunked-prefill-size {CHUNK}", marks=pytest.mark.release),
-        pytest.param(f"--tp-size 2 --scr-refresh-chunk-tokens {CHUNK}", marks=pytest.mark.ranks),
+        f"--page-size 16 --chunked-prefill-size {CHUNK}",
+        pytest.param(
+            f"--tp-size 2 --scr-refresh-chunk-tokens {CHUNK}",
+            marks=[pytest.mark.ranks, pytest.mark.slow],
+        ),
     ],
 )
 def refreshing(request, lab):

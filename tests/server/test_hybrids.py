@@ -16,15 +16,12 @@ SETUPS = {
 }
 
 
-ON_BOTH_RELEASES = ("reuse extra_buffer", "recompute no_buffer")
+MARKS = {"reuse extra_buffer": [pytest.mark.release], "reuse no_buffer": [pytest.mark.slow]}
 
 
 @pytest.fixture(
     scope="module",
-    params=[
-        pytest.param(name, marks=[pytest.mark.release] * (name in ON_BOTH_RELEASES))
-        for name in SETUPS
-    ],
+    params=[pytest.param(name, marks=MARKS.get(name, ())) for name in SETUPS],
 )
 def hybrid(request, lab):
     policy, strategy = request.param.split()
@@ -50,6 +47,7 @@ def test_appends_are_exact(hybrid, editor):
 
 
 def test_no_approximate_state_reaches_others(hybrid, editor):
+    hybrid.client.flush()
     session, old = hybrid.session(), editor.text(700)
     session.send(old)
     new = old[:200] + editor.text(150) + old[260:]
@@ -63,6 +61,7 @@ def test_no_approximate_state_reaches_others(hybrid, editor):
 
 
 def test_all_before_the_first_span_is_checkpointed_or_reused(hybrid, editor):
+    hybrid.client.flush()
     session, old = hybrid.session(), editor.text(900)
     session.send(old)
     new = old[:300] + old[400:]
@@ -128,7 +127,7 @@ def test_an_edit_reuses_the_trees_checkpoint_when_no_state_is_free(hybrid, edito
     for _ in range(3):
         hybrid.client.generate(editor.text(70), 1)
     assert hybrid.client.usage()["snapshots"] == 0
-    report = session.send(old[:50] + old[90:] + editor.text(20))
+    report = session.send(old[:50] + session.tokens[90:] + editor.text(20))
     assert report.state == "checkpoint"
     assert report.reused_tokens >= 448 - 90 - 48
 
@@ -152,7 +151,7 @@ def test_all_samples_continue_from_the_reported_state(hybrid, editor):
     assert session.send(session.tokens + editor.text(5)).computed_tokens <= 8
 
 
-@pytest.mark.parametrize("policy", ["recompute", "reuse"])
+@pytest.mark.parametrize("policy", ["recompute", pytest.param("reuse", marks=pytest.mark.slow)])
 def test_a_real_trace(lab, traces, policy):
     flags = ["--scr-hybrid-prefix", policy, "--max-total-tokens", 32768]
     with lab.serve(*flags, model=lab.model("qwen3_5")) as hybrid:
@@ -186,6 +185,7 @@ def test_the_self_check_covers_the_state(lab):
         pass
 
 
+@pytest.mark.slow
 def test_a_request_that_is_retracted_again_and_again(lab):
     """It may lose its entries, go on exactly, and then find them again."""
     flags = ["--max-mamba-cache-size", 21, "--max-running-requests", 3, "--scr-pool-fraction", 1]

@@ -15,7 +15,7 @@ TAIL = " ".join(
 @pytest.fixture(scope="module")
 def server(lab):
     flags = ["--scr-session-header", "X-Gateway-Key", "--scr-session-header", "X-Session-Id"]
-    flags += ["--tool-call-parser", "qwen25", "--constrained-json-disable-any-whitespace"]
+    flags += ["--tool-call-parser", "qwen", "--constrained-json-disable-any-whitespace"]
     with lab.serve(*flags, "--enable-response-store", "--scr-infer-sessions") as running:
         yield running
 

@@ -34,9 +34,7 @@ def test_the_comparison_can_fail(tiny, editor):
             "--page-size 16 --chunked-prefill-size -1 --disable-overlap-schedule",
             marks=pytest.mark.release,
         ),
-        pytest.param(
-            "--tp-size 2 --chunked-prefill-size 64", marks=[pytest.mark.ranks, pytest.mark.release]
-        ),
+        pytest.param("--tp-size 2 --chunked-prefill-size 64", marks=pytest.mark.ranks),
     ],
 )
 def test_chain_under(lab, flags):
@@ -44,13 +42,13 @@ def test_chain_under(lab, flags):
         running.run_chain(25, seed=flags)
 
 
+@pytest.mark.slow
 @pytest.mark.cpu_only
 def test_chain_through_sglangs_triton_backend(lab):
     flags = ["--attention-backend", "triton", "--max-running-requests", 2, "--skip-server-warmup"]
     flags += ["--scr-repair-tokens", 4, "--scr-min-span-tokens", 8, "--scr-tail-tokens", 2]
     with lab.serve(*flags, interpret=True) as running:
         reports = running.run_chain(8, size=160, new_tokens=2)
-        assert "relocating with TritonRelocator" in running.server.output()
     # More gaps than the backend's own buffers have rows.
     assert max(len(report.spans) for report in reports) >= 3
 

@@ -70,7 +70,6 @@ print(json.dumps(found))
 """
 
 
-@pytest.mark.release
 def test_advice_only_where_it_helps():
     output = subprocess.check_output([sys.executable, "-P", "-c", CHECK, json.dumps(MODELS)])
     found = json.loads(output.splitlines()[-1])

@@ -21,7 +21,7 @@ def test_each_kind_is_within_its_limit(lab, model):
 @pytest.mark.parametrize(
     ("family", "flags"),
     [
-        pytest.param("llama", "--max-total-tokens 4096", marks=pytest.mark.release),
+        ("llama", "--max-total-tokens 4096"),
         ("llama", "--max-total-tokens 65536 --page-size 16"),
         ("qwen3_5", "--max-total-tokens 8192 --max-mamba-cache-size 20"),
     ],

@@ -38,9 +38,12 @@ def capture(runner):
 
 def install():
     from sglang.srt.model_executor.runner import prefill_cuda_graph_runner as module
+    from sglang.srt.model_executor.runner_backend.breakable_cuda_graph_backend import (
+        BreakableCudaGraphBackend,
+    )
 
-    module.BreakableCudaGraphBackend.capture_one = capture_one
-    module.BreakableCudaGraphBackend.replay = replay
+    BreakableCudaGraphBackend.capture_one = capture_one
+    BreakableCudaGraphBackend.replay = replay
     module.PrefillCudaGraphRunner._capture = capture
     if "TEST_BACKEND" in os.environ:
         gpu_kernels.install()
