@@ -70,6 +70,20 @@ def test_spans_in_a_batch_with_decoding_rows(cramped, editor):
     assert session.send([*session.tokens, 7]).spans
 
 
+def test_spans_do_not_make_a_second_unfinished_prefill(cramped, editor):
+    """A decoding row leaves the long prompt 15 tokens of budget, enough to reach the edit's span."""
+    cramped.client.flush()
+    session, old = cramped.session(), editor.text(300)
+    session.send(old)
+    body = request_body(editor.text(20), 500, stream=True)
+    with cramped.client.http.stream("POST", "/generate", json=body) as response:
+        lines = response.iter_lines()
+        next(lines)
+        prompts = [editor.text(700), old[10:] + editor.text(100)]
+        _, edit = session.send_together(prompts, scr={"repair_tokens": 4})
+    assert edit.spans
+
+
 @pytest.mark.parametrize("overlap", [[], ["--disable-overlap-schedule"]], ids=["overlap", "serial"])
 def test_retraction(lab, overlap):
     with lab.serve("--page-size", 4, *overlap, env=RETRACT_OFTEN) as running:

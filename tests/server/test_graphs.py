@@ -25,7 +25,6 @@ def replays_an_edit(running, editor):
     return passes[-1] == "True"
 
 
-@pytest.mark.release
 @pytest.mark.parametrize("family", ["llama", "qwen3_5"])
 def test_a_replayed_pass_gets_the_gaps_and_their_positions(lab, editor, family):
     with serve(lab, "--scr-hybrid-prefix", "reuse", family=family) as running:

@@ -35,7 +35,7 @@ def add_one_req(original: Callable[..., Any], adder: Adder, req: Req, *args: Any
         others = [t.admitted for r in adder.can_run_list if (t := turn_of(r)) and t.admitted]
         fits = sum(len(each.plan.spans) for each in (*others, admitted)) <= MAX_EXTRA_GAPS
         fits &= not any(pool.overdrawn() for pool in cache.pools)
-        fits &= may_pause or _next_pause(adder, req, admitted) == NOWHERE
+        fits &= may_pause or _ends_in_this_batch(adder, req, admitted)
         next_batch = type(adder.budget_state()).OTHER
         result = _add(adder, req, turn, admitted, add) if fits else next_batch
         if _is_in(adder, req):
@@ -125,6 +125,17 @@ def _charge_gaps(
     else:
         adder.log_device_hit_tokens += reused
     return result
+
+
+def _ends_in_this_batch(adder: Adder, req: Req, admitted: Admitted) -> bool:
+    """SGLang relies on a cut request leaving less than a page of budget, which spans stretch."""
+    gaps = len(req.full_untruncated_fill_ids) - req.prefix_len
+    gaps -= total_length(spans_within(admitted.plan.spans, req.prefix_len, NOWHERE))
+    budgets = [
+        budget for budget in (adder.rem_chunk_tokens, adder.chunked_req_limit) if budget is not None
+    ]
+    fits = all(adder.ceil_paged_tokens(gaps) <= budget for budget in budgets)
+    return fits and _next_pause(adder, req, admitted) == NOWHERE
 
 
 def _next_pause(adder: Adder, req: Req, admitted: Admitted) -> int:
