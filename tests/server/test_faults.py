@@ -71,7 +71,7 @@ def test_spans_in_a_batch_with_decoding_rows(cramped, editor):
 
 
 def test_spans_do_not_make_a_second_unfinished_prefill(cramped, editor):
-    """A decoding row leaves the long prompt 15 tokens of budget, enough to reach the edit's span."""
+    """With a decoding row, the long prompt leaves 15 tokens of budget: enough to reach a span."""
     cramped.client.flush()
     session, old = cramped.session(), editor.text(300)
     session.send(old)
