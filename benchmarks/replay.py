@@ -15,12 +15,13 @@ TURNS = 5
 
 
 def write_log(path: Path, requests: int) -> None:
-    """Short conversations, ten at a time, whose system prompt has a timestamp."""
+    """Short conversations, ten at a time, with a timestamp. One in twenty has text to reuse."""
     with path.open("w") as log:
         for number in range(requests):
             block, place = divmod(number, 10 * TURNS)
             name, turn = f"{block} {place % 10}", place // 10
-            messages = [{"role": "system", "content": f"Time {number}. " + "Be brief. " * 25}]
+            rules = 1 if block % 20 else 40
+            messages = [{"role": "system", "content": f"Time {number}. " + "Be brief. " * rules}]
             messages += [
                 {"role": "user", "content": f"Step {n} of {name}"} for n in range(turn + 1)
             ]
@@ -29,7 +30,7 @@ def write_log(path: Path, requests: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--requests", type=int, nargs="+", default=[20_000, 100_000])
+    parser.add_argument("--requests", type=int, nargs="+", default=[10_000, 100_000])
     args, flags = parser.parse_known_args()
     quiet = [(os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0)]
     with tempfile.TemporaryDirectory() as folder:
