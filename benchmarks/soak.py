@@ -19,7 +19,7 @@ from typing import Any
 
 import torch
 
-from scrbench import server, tiny
+from scrbench import drafts, server, tiny
 from scrbench.client import Client, Reply, request_body
 from scrbench.edits import Editor
 from scrbench.oracle import Oracle, SessionOracle
@@ -182,6 +182,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--requests", type=int, default=5000)
     parser.add_argument("--family", choices=tiny.FAMILIES, default="llama", help="of the model")
+    parser.add_argument("--speculate", choices=drafts.ALGORITHMS, help="with a tiny draft")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("server_flags", nargs="*", help=argparse.SUPPRESS)
     args = parser.parse_args()
@@ -189,8 +190,12 @@ def main() -> None:
     env = {**server.STRICT_MEMORY_CHECKS, "OMP_NUM_THREADS": "1"}
     env |= {"SGLANG_TEST_RETRACT": "1", "SGLANG_TEST_RETRACT_INTERVAL": "25"}
     with tempfile.TemporaryDirectory() as folder:
-        model = tiny.build(args.family, Path(folder), args.seed)
-        with server.running(["--model-path", model, *FLAGS, *args.server_flags], env) as started:
+        model = tiny.build(args.family, Path(folder, "model"), args.seed)
+        flags = [*FLAGS, *args.server_flags]
+        if args.speculate:
+            model, more = drafts.build(args.speculate, model, Path(folder))
+            flags = [*more, *flags]
+        with server.running(["--model-path", model, *flags], env) as started:
             try:
                 soak(args, model, started)
             except BaseException:

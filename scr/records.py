@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +17,14 @@ _TEMPLATE_TAIL_TOKENS = 64
 
 
 @dataclass(eq=False, slots=True)
+class Parked:
+    """A copy of its owner's pages in host memory, which eviction shortens there."""
+
+    owner: Any
+    pages: Pages
+
+
+@dataclass(eq=False, slots=True)
 class Snapshot:
     """A hybrid model's recurrent state after `position` tokens."""
 
@@ -25,6 +34,16 @@ class Snapshot:
     age: int = 0  # How many edits it has outlived.
     extra: bool = False  # Stock SGLang would have no state in its place.
     records: list["Record"] = field(default_factory=list)  # That list it.
+    written: bool = True  # Not while the forward pass that leads to it has yet to be launched.
+    parked: Parked | None = None
+
+    @property
+    def held(self) -> bool:
+        return bool(len(self.pages) or self.parked)
+
+    @property
+    def worth_parking(self) -> bool:
+        return self.written and not (self.records and all(r.superseded for r in self.records))
 
 
 @dataclass(eq=False, slots=True)
@@ -32,7 +51,8 @@ class Record:
     """A prompt followed by its reply.
 
     Entries `[0, base)` are exact and sit in the radix tree, unlocked, so they may be gone.
-    Those up to `held` are in `pages`, which eviction shortens. `base` is a whole number of pages.
+    Those up to `held` are in `pages`, which eviction shortens, or else `parked`. `base` is a whole
+    number of pages.
     """
 
     text: bytes  # The tokens, in a form that sorts.
@@ -44,6 +64,9 @@ class Record:
     ages: NDArray[np.uint16]  # Per token: how many edits before it its entry has outlived.
     exact_len: int  # Entries from here on are approximate.
     snapshots: list[Snapshot] = field(default_factory=list)
+    following: int | None = None  # The token after its last, if one is known.
+    superseded: bool = False
+    parked: Parked | None = None
 
     @classmethod
     def fresh(
@@ -62,8 +85,23 @@ class Record:
         return np.frombuffer(self.text, dtype=np.int32)
 
     @property
-    def held(self) -> int:
+    def on_device(self) -> int:
         return min(self.base + len(self.pages) * self.page_size, self.length)
+
+    @property
+    def held(self) -> int:
+        parked = len(self.parked.pages) if self.parked else 0
+        return max(self.on_device, min(self.base + parked * self.page_size, self.length))
+
+    @property
+    def worth_parking(self) -> bool:
+        return not self.superseded
+
+    def start(self, count: int) -> Tokens:
+        """Its first tokens, which may include the one that follows it."""
+        if count <= self.length or self.following is None:
+            return self.tokens[:count]
+        return np.append(self.tokens, np.int32(self.following))
 
     @property
     def evicted(self) -> bool:
@@ -77,6 +115,7 @@ class Match:
     record: Record
     common: int
     runs: Sequence[Span]
+    prompt: Tokens
 
     @property
     def covered(self) -> int:
@@ -110,6 +149,5 @@ def compare(record: Record, prompt: Tokens, min_run: int) -> Match:
     """
     common = common_prefix(record.tokens, prompt)
     runs = find_runs(record.tokens[common:], prompt[common:], min_run)
-    return Match(
-        record, common, [Span(r.source + common, r.target + common, r.length) for r in runs]
-    )
+    placed = [Span(run.source + common, run.target + common, run.length) for run in runs]
+    return Match(record, common, placed, prompt)

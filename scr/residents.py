@@ -39,6 +39,7 @@ class Residents(Generic[H]):
     ) -> None:
         """`least` pages are taken at a time, or each decoding step would come back for one."""
         self.ledger = ledger
+        self.evicting: Callable[[H], None] | None = None  # Hears first. It may drop holders.
         self._clock, self._shrunk, self._least = clock, shrunk, least
         self._used_at: OrderedDict[H, int] = OrderedDict()  # Least recent first.
         self._spare: OrderedDict[H, None] = OrderedDict()
@@ -61,6 +62,9 @@ class Residents(Generic[H]):
             self._spare[holder] = None
         else:
             self._spare.pop(holder, None)
+
+    def is_spare(self, holder: H) -> bool:
+        return holder in self._spare
 
     def oldest_spare(self) -> H | None:
         return next(iter(self._spare), None)
@@ -90,7 +94,10 @@ class Residents(Generic[H]):
                 if len(holder.pages) and not count:
                     pinned += 1
                     continue
-                self.keep_only(holder, 0, len(holder.pages) - count)
+                end = len(holder.pages) - count
+                if not self._announce(holder):
+                    continue
+                self.keep_only(holder, 0, end)
                 if order is self._used_at and not len(holder.pages):
                     self.drop(holder)
                 self._shrunk(holder)
@@ -106,10 +113,17 @@ class Residents(Generic[H]):
         """Evict until idle pages are at most this share of the pool."""
         self.evict(self.ledger.idle - int(fraction * self.ledger.capacity))
 
+    def _announce(self, holder: H) -> bool:
+        """Whether the holder is still here afterwards."""
+        if self.evicting is not None:
+            self.evicting(holder)
+        return holder in self._used_at
+
     def _evict_before_pins(self, pages: int) -> None:
         """All that is left ends in a pinned page. SGLang counts on the idle ones before those."""
         target = self.ledger.idle - pages
         for holder in list(self._used_at):
-            if self.ledger.idle > target and not self.ledger.all_pinned(holder.pages):
+            wanted = self.ledger.idle > target and not self.ledger.all_pinned(holder.pages)
+            if wanted and self._announce(holder):
                 self.drop(holder)
                 self._shrunk(holder)

@@ -23,11 +23,12 @@ class PageLedger:
     def __init__(self, capacity: int, free: Callable[[Pages], None]) -> None:
         self.capacity = capacity
         self.pinned = 0
+        self.contents = np.zeros(capacity, dtype=np.int64)  # Equal for copies; 0 if it is free.
         self._free = free
         self._records = np.zeros(capacity, dtype=np.int32)
         self._pins = np.zeros(capacity, dtype=np.int32)
         self._numbers = np.arange(capacity, dtype=np.int64)  # Unused from `_held` on.
-        self._held = 0
+        self._held = self._adopted = 0
 
     @property
     def idle(self) -> int:
@@ -39,6 +40,8 @@ class PageLedger:
             raise RuntimeError(f"sessions would hold more than the pool's {self.capacity} pages")
         pages = self._numbers[self._held : self._held + count].copy()
         self._held += count
+        self.contents[pages] = np.arange(count) + self._adopted + 1
+        self._adopted += count
         self.pin(pages)
         return pages
 
@@ -82,4 +85,5 @@ class PageLedger:
         if len(unowned):
             self._numbers[self._held - len(unowned) : self._held] = unowned
             self._held -= len(unowned)
+            self.contents[unowned] = 0
             self._free(unowned)

@@ -8,9 +8,11 @@ unless the session has shown that it returns to such text.
 import math
 from collections import OrderedDict
 from collections.abc import Sequence
+from typing import Any
 
 from scr.config import Settings
 from scr.leases import Lease
+from scr.parking import Mover, Parking
 from scr.records import Match, Record, Snapshot
 from scr.residents import Clock, Residents
 from scr.sessions import Session, Sessions
@@ -42,6 +44,26 @@ class SessionStore:
         self.tokens = 0  # Of all records.
         self._settings, self._page_size, self._hybrid = settings, page_size, states is not None
         self._owners: OrderedDict[Record, Session] = OrderedDict()  # Oldest first.
+        self._hosts: dict[type, Parking[Any]] = {}  # By the kind of holder.
+
+    def add_host(self, pool: Residents[Any], ledger: PageLedger, mover: Mover) -> Parking[Any]:
+        """Give `pages` or `states` a tier in host memory."""
+        kind, shrunk = Record, self._pages_evicted
+        if pool is self.states:
+            kind, shrunk = Snapshot, self._state_evicted  # type: ignore[assignment]
+        self._hosts[kind] = parking = Parking(pool, ledger, mover, self.clock, shrunk)
+        pool.evicting = parking.park
+        return parking
+
+    def restore(self, holder: Record | Snapshot) -> bool:
+        """Have on the device all that it holds. False if there is no room."""
+        return holder.parked is None or self._hosts[type(holder)].restore(holder)
+
+    def drop(self, holder: Record | Snapshot) -> None:
+        """Free its pages in both tiers."""
+        self._device(holder).drop(holder)
+        if holder.parked:
+            self._hosts[type(holder)].drop(holder)
 
     def expect(self, session: Session, prompt: Tokens) -> Record | None:
         """A prompt has arrived. Returns the record that it appends to, for `touch`."""
@@ -53,15 +75,17 @@ class SessionStore:
                 if record.exact_len < record.length:
                     self._set_spare(record, False, after=0)
         for common, record in session.records.nearest(prompt)[:1]:
-            if Match(record, common, ()).appends:
+            if Match(record, common, (), prompt).appends:
                 return record
         return None
 
     def touch(self, record: Record) -> None:
         """A request that waits for these entries keeps them young, as it does its tree prefix."""
-        self.pages.used(record)
-        for snapshot in record.snapshots[-2:]:
-            self.states.used(snapshot)
+        holders: list[Record | Snapshot] = [record, *record.snapshots[-2:]]
+        for holder in holders:
+            self._device(holder).used(holder)
+            if holder.parked:
+                self._hosts[type(holder)].copies.used(holder.parked)
 
     def supersede(self, session: Session, match: Match) -> None:
         """A prompt that continues this match is computed, and needs its record no more."""
@@ -87,6 +111,7 @@ class SessionStore:
         match: Match | None = None,
         snapshots: Sequence[Snapshot] = (),
         spare: bool = False,
+        following: int | None = None,
     ) -> Record | None:
         """Remember `tokens`. Their end is in `pages`, which are pinned, and the rest in the tree.
 
@@ -97,10 +122,11 @@ class SessionStore:
             return None
         base = (math.ceil(len(tokens) / self._page_size) - len(pages)) * self._page_size
         record = Record.fresh(tokens, min(prompt_len, len(tokens)), base, pages, self._page_size)
+        record.following = following
         if lease is not None:
             lease.describe(record)
             snapshots = [*_inherited(lease), *snapshots]
-        record.snapshots = [s for s in snapshots if len(s.pages) and s.position <= len(tokens)]
+        record.snapshots = [s for s in snapshots if s.held and s.position <= len(tokens)]
         for snapshot in record.snapshots:
             snapshot.records.append(record)
         self.pages.add(record, spare=spare)
@@ -109,7 +135,7 @@ class SessionStore:
         old = match.record if match and match.appends else None
         if old and old.exact_len == old.length and old.base <= record.base:
             self.forget(old)
-        if (previous := session.records.newest) and previous not in self.pages:
+        if (previous := session.records.newest) and not self._has_a_place(previous):
             self.forget(previous)
         while prefix := session.records.prefix_of(record.text):
             self.forget(prefix)
@@ -125,8 +151,9 @@ class SessionStore:
 
     def trim(self) -> None:
         """Hold the operator's bounds."""
-        self.pages.trim(self._settings.pool_fraction)
-        self.states.trim(self._settings.pool_fraction)
+        pools: list[Residents[Any]] = [self.pages, self.states]
+        for pool in (*pools, *(host.copies for host in self._hosts.values())):
+            pool.trim(self._settings.pool_fraction)
         while self.tokens > self._settings.max_record_tokens:
             self.forget(self.pages.oldest_spare() or next(iter(self._owners)))
 
@@ -134,9 +161,9 @@ class SessionStore:
         """The tree takes over the record's first `end` tokens, a whole number of pages."""
         session = self._owners[record]
         if end + self._page_size > record.length:  # What is left would not fill a page.
-            tokens = record.tokens[:end]
+            tokens, following = record.tokens[:end], record.start(end + 1)[end:].tolist()
             self.forget(record)
-            self.keep(session, tokens, record.prompt_len)
+            self.keep(session, tokens, record.prompt_len, following=next(iter(following), None))
             return
         taken = max(end - record.base, 0) // self._page_size
         self.pages.keep_only(record, taken, len(record.pages))
@@ -145,10 +172,19 @@ class SessionStore:
         session.version += 1
 
     def _set_spare(self, record: Record, spare: bool, after: int) -> None:
-        self.pages.set_spare(record, spare)
-        for snapshot in record.snapshots:
-            if snapshot.position > after:
-                self.states.set_spare(snapshot, spare or snapshot.extra)
+        record.superseded = spare
+        flags: dict[Record | Snapshot, bool] = {record: spare}
+        flags |= {s: spare or s.extra for s in record.snapshots if s.position > after}
+        for holder, flag in flags.items():
+            self._device(holder).set_spare(holder, flag)
+            if holder.parked:
+                self._hosts[type(holder)].copies.set_spare(holder.parked, flag)
+
+    def _device(self, holder: Record | Snapshot) -> Residents[Any]:
+        return self.pages if isinstance(holder, Record) else self.states
+
+    def _has_a_place(self, record: Record) -> bool:
+        return record in self.pages or record.parked is not None
 
     def _pages_evicted(self, record: Record) -> None:
         self._owners[record].version += 1
@@ -157,20 +193,25 @@ class SessionStore:
         self._cut_to_last_state(record)
 
     def _state_evicted(self, snapshot: Snapshot) -> None:
+        if snapshot.held:
+            return
         for record in list(snapshot.records):
             self._owners[record].version += 1
             self._unlist(record, snapshot)
             self._cut_to_last_state(record)
-        self.states.drop(snapshot)
+        self.drop(snapshot)
 
     def _cut_to_last_state(self, record: Record) -> None:
         """Then forget a record that has nothing left. A session's newest still tells of it."""
         if self._hybrid:
             last = max((snapshot.position for snapshot in record.snapshots), default=0)
-            self.pages.keep_only(record, 0, math.ceil(max(last - record.base, 0) / self._page_size))
-        if record.exact_len < record.length and not len(record.pages):
-            self.pages.drop(record)
-        if record not in self.pages and record is not self._owners[record].records.newest:
+            needed = math.ceil(max(last - record.base, 0) / self._page_size)
+            self.pages.keep_only(record, 0, needed)
+            if record.parked:
+                self._hosts[Record].copies.keep_only(record.parked, 0, needed)
+        if record.exact_len < record.length and record.held <= record.base:
+            self.drop(record)
+        if not self._has_a_place(record) and record is not self._owners[record].records.newest:
             self.forget(record)
 
     def _forget_all(self, session: Session) -> None:
@@ -184,7 +225,7 @@ class SessionStore:
         session.version += 1
         self.tokens -= record.length
         self.approximate.pop(record, None)
-        self.pages.drop(record)
+        self.drop(record)
         for snapshot in list(record.snapshots):
             self._unlist(record, snapshot)
 
@@ -192,7 +233,7 @@ class SessionStore:
         record.snapshots.remove(snapshot)
         snapshot.records.remove(record)
         if not snapshot.records:
-            self.states.drop(snapshot)
+            self.drop(snapshot)
 
 
 def _inherited(lease: Lease) -> list[Snapshot]:

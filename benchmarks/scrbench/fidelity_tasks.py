@@ -82,30 +82,30 @@ class Tasks:
     def needle(self) -> Case:
         """The fact is inside a span that moves."""
         code = self._code()
-        rest = [self._step(), self._step(f"The code of the store room is {code}."), self._step()]
-        return self._case([self._step(), *rest], [self._step(removed=True), *rest], code)
+        rest = [self.step(), self.step(f"The code of the store room is {code}."), self.step()]
+        return self._case([self.step(), *rest], [self.step(removed=True), *rest], code)
 
     def changed_fact(self) -> Case:
         """The fact changes, and the text after it was computed when it was otherwise."""
         code = self._code()
-        rest = [self._step("That code opens the store room from today on."), self._step()]
-        old, new = (_exchange(f"The code of the store room is {c}.") for c in (self._code(), code))
+        rest = [self.step("That code opens the store room from today on."), self.step()]
+        old, new = (exchange(f"The code of the store room is {c}.") for c in (self._code(), code))
         return self._case([old, *rest], [new, *rest], code)
 
     def deleted_fact(self) -> Case:
         """The probe is the deleted fact, so here a higher probability is a leak."""
         code = self._code()
-        rest = [self._step("That code opens the store room from today on."), self._step()]
-        secret = _exchange(f"The code of the store room is {code}.")
-        return self._case([secret, *rest], [self._step(removed=True), *rest], code)
+        rest = [self.step("That code opens the store room from today on."), self.step()]
+        secret = exchange(f"The code of the store room is {code}.")
+        return self._case([secret, *rest], [self.step(removed=True), *rest], code)
 
     def chain(self, edits: int = 50) -> Case:
         """A status note at the start is rewritten every turn, so the rest outlives them all."""
         code = self._code()
-        rest = [self._step(), self._step(f"The code of the store room is {code}."), self._step()]
-        states = [[_exchange(f"Status: {self._sentence()}"), *rest] for _ in range(edits + 1)]
+        rest = [self.step(), self.step(f"The code of the store room is {code}."), self.step()]
+        states = [[exchange(f"Status: {self._sentence()}"), *rest] for _ in range(edits + 1)]
         last = self._case(states[-2], states[-1], code)
-        earlier = [_prompt(self._renderer, _flat(state)) for state in states[:-2]]
+        earlier = [render(self._renderer, _flat(state)) for state in states[:-2]]
         return Case(earlier + last.turns, last.continuation, last.probe)
 
     def _case(self, old: list[Messages], new: list[Messages], code: str) -> Case:
@@ -115,13 +115,13 @@ class Tasks:
             self._renderer.encode(text).tolist()
             for text in ("The code of the store room is", f" {code}", f". {self._sentence()}")
         )
-        prompts = [_prompt(self._renderer, messages) for messages in turns]
+        prompts = [render(self._renderer, messages) for messages in turns]
         return Case(prompts, lead + fact + rest, slice(len(lead), len(lead) + len(fact)))
 
-    def _step(self, fact: str = "", removed: bool = False) -> Messages:
+    def step(self, fact: str = "", removed: bool = False) -> Messages:
         lines = [self._sentence() for _ in range(5)]
         lines.insert(3, fact)
-        return _exchange(PLACEHOLDER if removed else " ".join(filter(None, lines)))
+        return exchange(PLACEHOLDER if removed else " ".join(filter(None, lines)))
 
     def _sentence(self) -> str:
         pick = self._random.choice
@@ -152,17 +152,17 @@ def _pruned(
         if reply["role"] != "assistant" or not isinstance(reply.get("content"), str):
             continue
         window = chat[len(head) : end]
-        while len(window) > 2 and len(_prompt(renderer, head + window)) > limit:
+        while len(window) > 2 and len(render(renderer, head + window)) > limit:
             window = window[1:]
         results = [i for i, m in enumerate(window[:-3]) if m["role"] == "tool" and m.get("content")]
         continuation = renderer.encode(reply["content"])[:CONTINUATION_TOKENS].tolist()
         if not results or len(continuation) < 16:
             continue
         cuts = [*combinations(results, 1), *combinations(results, 2)]
-        old, cases = _prompt(renderer, head + window[:-1]), []
+        old, cases = render(renderer, head + window[:-1]), []
         for cut in rng.sample(cuts, min(len(cuts), _MAX_CUTS)):
             new = [{**m, "content": PLACEHOLDER} if i in cut else m for i, m in enumerate(window)]
-            cases.append(Case([old, _prompt(renderer, head + new)], continuation))
+            cases.append(Case([old, render(renderer, head + new)], continuation))
         yield cases
 
 
@@ -171,7 +171,7 @@ def _shortened(message: dict[str, Any], characters: int) -> dict[str, Any]:
     return {**message, "content": content[:characters]} if isinstance(content, str) else message
 
 
-def _exchange(text: str) -> Messages:
+def exchange(text: str) -> Messages:
     return [{"role": "user", "content": text}, {"role": "assistant", "content": "Noted."}]
 
 
@@ -179,5 +179,5 @@ def _flat(steps: list[Messages]) -> Messages:
     return [message for step in steps for message in step]
 
 
-def _prompt(renderer: Renderer, messages: Messages) -> list[int]:
+def render(renderer: Renderer, messages: Messages) -> list[int]:
     return list(renderer.prompt(Entry(0, {"messages": messages}, None)).tolist())

@@ -98,13 +98,19 @@ def add_evicted(result: Any, kind: Any, amount: int) -> int:
     return total
 
 
-def one_state() -> Any:
-    """The eviction request for a state slot, when none is free."""
+def room_for(kind: Any, wanted: int, free: int) -> Any:
+    """The eviction request after which so much of a pool is free."""
     from sglang.srt.mem_cache import base_prefix_cache, unified_radix_cache
 
     if hasattr(unified_radix_cache, "KVDemand"):
-        return unified_radix_cache.KVDemand(state_slots=1)
-    return base_prefix_cache.EvictParams(mamba_num=1)
+        return unified_radix_cache.KVDemand(**{_FIELDS[kind].demand: wanted})
+    return base_prefix_cache.EvictParams(**{_FIELDS[kind].shortfall: wanted - free})
+
+
+def splits_draft_prefills() -> bool:
+    from sglang.srt.speculative import eagle_utils
+
+    return hasattr(eagle_utils, "should_split_prefill_draft_extend")
 
 
 def insist_on_checkpoint(req: Any) -> None:

@@ -49,6 +49,8 @@ def table() -> list[Hook]:
          "forward.run:run", "relocate on the forward stream, just before the model runs"),
         ("scheduler", "model_executor.forward_batch_info.ForwardBatch.init_new", AFTER,
          "forward.run:set_positions", "give the gaps their own positions"),
+        ("scheduler", f"{parts}.dp_attn._local_prefill_cuda_graph_vote", AFTER,
+         "forward.graphs:vote", "tell the other ranks if this one cannot replay"),
         ("scheduler",
          "model_executor.runner.prefill_cuda_graph_runner.PrefillCudaGraphRunner.can_run_graph",
          AROUND, "forward.graphs:can_run_graph", "replay only a graph that was proved with gaps"),
@@ -100,6 +102,18 @@ def mla_table() -> list[Hook]:
     target = "sglang.srt.models.deepseek_v2.DeepseekV2AttentionMLA.dispatch_attn_forward_method"
     reason = "a spliced batch must attend to the pool, where its spans are"
     return [Hook("scheduler", target, AROUND, "forward.mla:read_the_pool", reason)]
+
+
+def draft_table() -> list[Hook]:
+    # fmt: off
+    rows = [
+        ("eagle_worker_v2.EagleDraftWorker._draft_extend_for_prefill", AROUND,
+         "forward.draft:prefill", "the draft prefills the same gaps"),
+        ("eagle_utils.should_split_prefill_draft_extend", AFTER,
+         "forward.draft:never_in_two_passes", "that way of prefilling knows nothing of gaps"),
+    ][: 1 + compat.splits_draft_prefills()]
+    # fmt: on
+    return [Hook("scheduler", f"sglang.srt.speculative.{target}", *rest) for target, *rest in rows]
 
 
 def install(hooks: Iterable[Hook]) -> None:

@@ -18,7 +18,7 @@ _ALIASES = {
     "--tp-size": ("--tensor-parallel-size", "--tp"),
     "--dp-size": ("--data-parallel-size", "--dp"),
 }
-_READ = (*_ALIASES, "--config", "--device", "--radix-cache-backend")
+_READ = (*_ALIASES, "--config", "--device", "--dtype", "--radix-cache-backend")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -51,7 +51,7 @@ def prepare(argv: Sequence[str]) -> list[str]:
     if cpu_mode.wanted(given.get("--device")):
         print("scr: no GPU in use, so this is the portable CPU mode.", file=sys.stderr)
         ranks = int(given.get("--tp-size", 1)) * int(given.get("--dp-size", 1))
-        defaults |= cpu_mode.enter(ranks)
+        defaults |= cpu_mode.enter(ranks, given.get("--dtype", "float32"))
     # Ours go first, so that SGLang lets an abbreviated flag of the user's win.
     added = [word for item in defaults.items() if item[0] not in given for word in item if word]
     return added + flags

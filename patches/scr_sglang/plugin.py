@@ -4,6 +4,7 @@ Plugins load before flags are parsed, so `register` only waits for a process to 
 Unless they select this backend, nothing else is touched.
 """
 
+import os
 from typing import Any
 
 from scr.config import Settings
@@ -39,6 +40,8 @@ def _activate(context: Any, server_args: Any, *, role: str, **_: Any) -> None:
 
         support.warn_if_untested()
         install_middleware()
+        if server_args.tokenizer_worker_num > 1:
+            os.environ["SGLANG_HTTP_SERVER_APP_PATH"] = support.flags.WORKER_APP
     else:
         from sglang.srt.mem_cache import registry
 

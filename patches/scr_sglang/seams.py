@@ -16,6 +16,7 @@ class Row(Protocol):
     kv_committed_len: int
     mamba_pool_idx: torch.Tensor
     mamba_cow_src_index: torch.Tensor | None  # Copied over the state before the next pass.
+    mamba_ping_pong_track_buffer: torch.Tensor
     mamba_last_track_seqlen: int | None
     mamba_prev_track_seqlen: int | None
 
@@ -31,6 +32,10 @@ class Req(Protocol):
     extra_key: str | None
     lora_id: str | None
     last_node: Node
+    best_match_node: Node  # With what HiCache has in host memory.
+    host_hit_length: int
+    skip_radix_cache_insert: bool
+    mamba_lazy_checkpoint: bool  # Whether its tracking slot can be trusted.
     prefix_len: int  # The next pass computes `[prefix_len, extend_end)`.
     extend_end: int
     num_matched_prefix_tokens: int
@@ -42,6 +47,8 @@ class Req(Protocol):
     scr_turn: object
 
     def finished(self) -> bool: ...
+    def needs_host_load_back(self) -> bool: ...
+    def init_next_round_input(self, tree: Any, /) -> None: ...
     def owned_kv_len(self) -> int: ...
     def _compute_max_prefix_len(self, length: int, /) -> int: ...
 
@@ -101,6 +108,11 @@ if TYPE_CHECKING:
 
         page_size: int
         tree_core: Any
+        components: Any
+        cache_controller: Any  # HiCache's, or `None`.
+        host_pool_group: Any
+        is_write_back: bool
+        load_back_threshold: int
         token_to_kv_pool_allocator: Any
         req_to_token_pool: Any
 
@@ -122,6 +134,12 @@ if TYPE_CHECKING:
         def _evict_device_next_node(
             self, kind: Any, tracker: dict[Any, int]
         ) -> tuple[Node | None, bool]: ...
+        def init_hicache(self, server_args: Any, params: Any) -> None: ...
+        def evict_host(self, num_tokens: int, component_type: Any = ...) -> int: ...
+        def load_back(self, node: Node, /) -> bool: ...
+        def ready_to_load_host_cache(self) -> int: ...
+        def loading_check(self, finish_count: int) -> None: ...
+        def _build_sidecar_transfers(self, phase: Any, kv: Any, others: Any, /) -> list[Any]: ...
         def evictable_size(self) -> int: ...
         def full_evictable_size(self) -> int: ...
         def mamba_evictable_size(self, *args: Any, **kwargs: Any) -> int: ...

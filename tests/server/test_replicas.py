@@ -28,6 +28,32 @@ def test_data_parallel(lab, editor):
         assert running.client.usage()["sessions"] == 0
 
 
+@pytest.mark.release
+def test_dp_attention(lab):
+    """One rank splices while the other idles, decodes or splices too."""
+    with lab.serve(
+        "--tp-size", 2, "--dp-size", 2, "--enable-dp-attention", model=lab.model("qwen3")
+    ) as running:
+        running.run_chain(3, size=300)
+        replies = running.run_chains(6, 3, 300, new_tokens=6)
+        assert {reply.meta["dp_rank"] for reply in replies if reply.report.spans} == {0, 1}
+
+
+@pytest.mark.release
+def test_several_tokenizer_workers(lab, editor):
+    with lab.serve("--tokenizer-worker-num", 2) as running:
+        text = editor.text(300)
+        for turn in range(12):
+            body = {"model": "default", "prompt": text, "max_tokens": 1}
+            # A new connection each time, which either worker may accept.
+            response = Client(running.server.url).http.post(
+                "/v1/completions", json=body, headers={"X-Session-Id": "one"}
+            )
+            assert bool(response.json()["sglext"]["scr"]["spans"]) == bool(turn)
+            text = text[:20] + text[25:] + editor.text(5)
+        running.run_chains(8, 2, 300)
+
+
 @pytest.mark.skipif(not importlib.util.find_spec("sglang_router"), reason="needs sglang-router")
 def test_sglangs_router(lab):
     """The set-up in docs/operations.md."""

@@ -109,6 +109,33 @@ def wrong_snapshot():
     _load_instead(lambda states, held: states.table.slots(held.match.record.snapshots[0].pages))
 
 
+def poison_what_is_freed():
+    """Whatever a session gives up, on the device or the host, is overwritten at once."""
+    from scr_sglang.memory.host import HostTier
+
+    def poisoning(table, tensors, unit=1):
+        free = table.ledger._free
+
+        def poison(pages):
+            for tensor in tensors:
+                tensor.view(torch.uint8)[table.slots(pages) // unit] = 0x7F
+            free(pages)
+
+        table.ledger._free = poison
+
+    def init(tier, pool, original=HostTier.__init__):
+        original(tier, pool)
+        host, device = tier._memory, pool.tree.host_pool_group.get_entry(tier._name).device_pool
+        if pool is pool.tree.entries:
+            poisoning(tier.table, [host.k_buffer, host.v_buffer], pool.unit)
+            poisoning(pool.table, [*device.k_buffer, *device.v_buffer])
+        else:
+            poisoning(tier.table, [host.temporal_buffer, *host.conv_buffer])
+            poisoning(pool.table, [*device.mamba_cache.temporal, *device.mamba_cache.conv[0]])
+
+    HostTier.__init__ = init
+
+
 def a_hook_is_gone():
     from sglang.srt.managers.scheduler import Scheduler
 

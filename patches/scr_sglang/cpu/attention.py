@@ -21,7 +21,8 @@ class CpuAttention(TorchNativeAttnBackend):
         super().__init__(model_runner)
         if getattr(model_runner.model_config.hf_text_config, "attn_logit_softcapping", None):
             raise ValueError("The portable CPU mode does not support attention logit capping.")
-        self._rows: list[tuple[torch.Tensor, list[Gap]]] = []
+        self.rows: list[tuple[torch.Tensor, list[Gap]]] = []
+        self._trees: torch.Tensor | None = None  # While drafts are verified: their ancestors.
 
     def get_cpu_graph_seq_len_fill_value(self) -> int:
         """The length of the rows with which SGLang pads a batch."""
@@ -32,12 +33,17 @@ class CpuAttention(TorchNativeAttnBackend):
         super().init_forward_metadata(forward_batch)
         ends = forward_batch.seq_lens.tolist()
         starts = forward_batch.extend_prefix_lens_cpu or [end - 1 for end in ends]
+        self._trees = None
+        if forward_batch.forward_mode.is_target_verify():
+            nodes = forward_batch.spec_info.draft_token_num
+            starts, ends = ends, [end + nodes for end in ends]
+            self._trees = forward_batch.spec_info.custom_mask.view(-1, nodes, nodes)
         sequences = zip(forward_batch.req_pool_indices.tolist(), starts, ends, strict=True)
-        self._rows = []
+        self.rows = []
         for row, group in groupby(sequences, key=lambda sequence: sequence[0]):
             queries = [(start, end) for _, start, end in group]
             slots = self.req_to_token_pool.req_to_token[row, : queries[-1][1]]
-            self._rows.append((slots, queries))
+            self.rows.append((slots, queries))
 
     def _run_sdpa_forward_extend(
         self,
@@ -52,17 +58,37 @@ class CpuAttention(TorchNativeAttnBackend):
     ) -> torch.Tensor:
         window = sliding_window_size if sliding_window_size and sliding_window_size > 0 else None
         done = 0
-        for slots, queries in self._rows:
+        for row, (slots, queries) in enumerate(self.rows):
+            tree = None if self._trees is None else self._trees[row]
             keys, values = (_gather(cache, slots, query.dtype) for cache in (k_cache, v_cache))
             for start, end in queries:
                 part = slice(done, done + end - start)
                 first = 0 if window is None else max(start - window, 0)
                 seen = keys[:, :, first:end], values[:, :, first:end]
-                output[part] = _attend(query[part], *seen, scaling, window)
+                output[part] = _attend(query[part], *seen, scaling, window, tree)
                 done = part.stop
         return output
 
     _run_sdpa_forward_decode = _run_sdpa_forward_extend
+
+
+class CpuDraftSteps:
+    """A backend for each of a draft's decoding steps, in which each branch is a sequence."""
+
+    def __init__(self, model_runner: Any, branches: int, steps: int) -> None:
+        self.attn_backends = [CpuAttention(model_runner) for _ in range(steps - 1)]
+        self._table, self._shape = model_runner.req_to_token_pool.req_to_token, (branches, steps)
+
+    def init_forward_metadata(self, forward_batch: Any) -> None:
+        rows = zip(forward_batch.req_pool_indices, forward_batch.seq_lens.tolist(), strict=True)
+        drafted = forward_batch.out_cache_loc.view(-1, *self._shape)
+        branches = [
+            (torch.cat([self._table[row, :length], branch]), length)
+            for (row, length), own in zip(rows, drafted, strict=True)
+            for branch in own
+        ]
+        for step, backend in enumerate(self.attn_backends):
+            backend.rows = [(slots, [(n + step, n + step + 1)]) for slots, n in branches]
 
 
 def _gather(cache: torch.Tensor, slots: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -71,7 +97,12 @@ def _gather(cache: torch.Tensor, slots: torch.Tensor, dtype: torch.dtype) -> tor
 
 
 def _attend(
-    query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scale: float, window: int | None
+    query: torch.Tensor,
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    scale: float,
+    window: int | None,
+    tree: torch.Tensor | None,
 ) -> torch.Tensor:
     """Causal attention of the last `len(query)` positions. Returns `[tokens, heads, size]`."""
     count, heads, size = query.shape
@@ -83,9 +114,13 @@ def _attend(
         )
 
     query = query.transpose(0, 1)[None]
-    if window is not None or values.shape[-1] != size:
+    if window is not None or tree is not None or values.shape[-1] != size:
         mask = torch.ones(count, prefix + count, dtype=torch.bool).tril(prefix)
-        mask = mask if window is None else mask.triu(prefix - window)
+        depths = torch.arange(count)
+        if tree is not None:
+            mask[:, prefix:], depths = tree, tree.sum(1) - 1
+        if window is not None:
+            mask &= torch.cat([torch.arange(-prefix, 0), depths]) >= depths[:, None] - window
         out = scaled_dot_product_attention(query, keys, values, mask, scale=scale, enable_gqa=True)
         return out[0].transpose(0, 1)
 

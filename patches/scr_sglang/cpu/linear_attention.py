@@ -4,12 +4,15 @@ States are updated in place: the convolution's are `[slots, channels, width - 1]
 recurrent ones `[slots, value heads, value size, key size]`.
 """
 
+from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import conv1d, silu, softplus
+
+from scr_sglang.cpu.speculation import parents_of
 
 _CHUNK = 64  # SGLang expects the state before every chunk of this many tokens.
 
@@ -41,7 +44,10 @@ def causal_conv1d_update_cpu(
     bias: Tensor | None,
     activation: str,
     conv_state_indices: Tensor,
+    **drafts: Any,
 ) -> Tensor:
+    if drafts:
+        return _convolve_drafts(x, conv_states[conv_state_indices], weight, bias, **drafts)
     seen = torch.cat([conv_states[conv_state_indices].to(x.dtype), x[..., None]], dim=2)
     conv_states[conv_state_indices] = seen[..., 1:].to(conv_states.dtype)
     return silu((seen * weight).sum(-1) + (0 if bias is None else bias))
@@ -82,14 +88,28 @@ def fused_sigmoid_gating_delta_rule_update_cpu(
     b: Tensor,
     initial_state_source: Tensor,
     initial_state_indices: Tensor,
+    intermediate_states_buffer: Tensor | None = None,  # For the state after each draft.
+    intermediate_state_indices: Tensor | None = None,
+    cache_steps: int = 1,  # Drafts per request.
+    retrieve_parent_token: Tensor | None = None,
     **_: Any,
 ) -> Tensor:
-    g, beta = (gate[0, :, :, None, None] for gate in fused_gdn_gating_cpu(A_log, a, b, dt_bias))
-    q, k = (x[0, ..., None] for x in _prepared(q, k, v))
-    state = initial_state_source[initial_state_indices] * g.exp()
-    state += beta * (v[0, ..., None] - state @ k) * k.mT
-    initial_state_source[initial_state_indices] = state.to(initial_state_source.dtype)
-    return (state @ q)[None, ..., 0].to(v.dtype)
+    gates = [gate[..., None] for gate in fused_gdn_gating_cpu(A_log, a, b, dt_bias)]
+    g, beta, queries, keys, values = (
+        x[0, ..., None].unflatten(0, (-1, cache_steps)) for x in (*gates, *_prepared(q, k, v), v)
+    )
+
+    def step(state: Tensor, node: int) -> Tensor:
+        state, key = state * g[:, node].exp(), keys[:, node]
+        return state + beta[:, node] * (values[:, node] - state @ key) * key.mT
+
+    start = initial_state_source[initial_state_indices[: len(g)]]
+    states = _along_tree(step, start, cache_steps, retrieve_parent_token)
+    if intermediate_states_buffer is None or intermediate_state_indices is None:
+        initial_state_source[initial_state_indices] = states[:, 0].to(start.dtype)
+    else:
+        intermediate_states_buffer[intermediate_state_indices[: len(g)]] = states.to(start.dtype)
+    return (states @ queries).flatten(0, 1)[None, ..., 0].to(v.dtype)
 
 
 def fused_gdn_gating_cpu(A_log: Tensor, a: Tensor, b: Tensor, dt_bias: Tensor) -> Any:
@@ -136,6 +156,56 @@ def track_mamba_states_all_layers(
 ) -> None:
     for pool in (conv, recurrent):
         pool[:, targets[mask]] = pool[:, slots[mask]]
+
+
+def scatter_mamba_states_after_mtp_verify(
+    caches: Any,
+    slots: Tensor,
+    accepted: Tensor,
+    tracking_slots: Tensor | None,
+    tracked: Tensor | None,
+    **_: Any,
+) -> None:
+    """Keep each request's state after the given node, unless that is -1."""
+    saved = caches.intermediate_ssm, *caches.intermediate_conv_window
+    for targets, nodes in ((slots, accepted), (tracking_slots, tracked)):
+        if targets is not None and nodes is not None:
+            (rows,) = (nodes >= 0).nonzero(as_tuple=True)
+            for pool, by_node in zip((caches.temporal, *caches.conv), saved, strict=True):
+                pool[:, targets[rows]] = by_node[:, rows, nodes[rows]]
+
+
+def _convolve_drafts(
+    x: Tensor,  # [requests, channels, nodes]
+    start: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    intermediate_conv_window: Tensor,
+    intermediate_state_indices: Tensor,
+    retrieve_next_token: Tensor | None,
+    retrieve_next_sibling: Tensor,
+    retrieve_parent_token: Tensor | None,  # Filled in here, for the delta rule.
+) -> Tensor:
+    if retrieve_parent_token is not None and retrieve_next_token is not None:
+        retrieve_parent_token[:] = parents_of(retrieve_next_token, retrieve_next_sibling)
+
+    def step(seen: Tensor, node: int) -> Tensor:
+        return torch.cat([seen[..., -start.shape[2] :].to(x.dtype), x[..., node, None]], dim=2)
+
+    seen = _along_tree(step, start, x.shape[2], retrieve_parent_token)
+    intermediate_conv_window[intermediate_state_indices] = seen[..., 1:].to(start.dtype)
+    return silu((seen * weight).sum(-1) + (0 if bias is None else bias)).transpose(1, 2)
+
+
+def _along_tree(
+    step: Callable[[Tensor, int], Tensor], start: Tensor, nodes: int, parents: Tensor | None
+) -> Tensor:
+    """`[requests, nodes, ...]`: each node steps from its parent, or else from the one before."""
+    states, rows = [step(start, 0)], torch.arange(len(start))
+    for node in range(1, nodes):
+        before = states[-1] if parents is None else torch.stack(states)[parents[:, node], rows]
+        states.append(step(before, node))
+    return torch.stack(states, dim=1)
 
 
 def _normed(x: Tensor, eps: float) -> Tensor:

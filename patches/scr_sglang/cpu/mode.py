@@ -17,6 +17,8 @@ _FLAGS = {
     "--mem-fraction-static": "0.6",
     "--max-total-tokens": "65536",
     "--max-mamba-cache-size": "64",
+    "--hicache-io-backend": "direct",
+    "--hicache-mem-layout": "page_first_direct",
     "--sleep-on-idle": "",
 }
 
@@ -33,11 +35,13 @@ def active() -> bool:
     return _MARKER in os.environ
 
 
-def enter(ranks: int) -> dict[str, str]:
+def enter(ranks: int, dtype: str = "float32") -> dict[str, str]:
     """Prepare this process and its children. Returns the defaults for SGLang's flags."""
     os.environ[_MARKER] = os.environ["SGLANG_USE_CPU_ENGINE"] = "1"
     os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")  # Compiling needs a C++ toolchain.
-    os.environ.setdefault("SGLANG_MAMBA_CONV_DTYPE", "float32")
+    if dtype in ("float32", "float16"):  # SGLang's default is bfloat16, whatever the model's.
+        os.environ.setdefault("SGLANG_MAMBA_CONV_DTYPE", dtype)
+    os.environ.setdefault("SGLANG_NATIVE_MOVE_KV_CACHE", "1")
     # Otherwise glibc hands each large activation back to the kernel, and faults it in again.
     os.environ.setdefault("MALLOC_MMAP_THRESHOLD_", str(256 << 20))
     os.environ.setdefault("MALLOC_TRIM_THRESHOLD_", str(512 << 20))

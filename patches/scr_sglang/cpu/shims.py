@@ -2,7 +2,6 @@
 
 import importlib
 from collections.abc import Callable
-from functools import wraps
 from typing import Any
 
 import torch
@@ -10,7 +9,7 @@ from sglang.srt.arg_groups.choices import add_attention_backend_choices
 from sglang.srt.layers.attention.attention_registry import register_attention_backend
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
-from scr_sglang.cpu import linear_attention
+from scr_sglang.cpu import hicache, linear_attention, speculation
 from scr_sglang.cpu.mode import ATTENTION_BACKEND
 
 
@@ -20,28 +19,43 @@ def install() -> None:
     importlib.import_module("sgl_kernel")  # The stand-in, which registers its operators.
     extra_buffer = "sglang.srt.arg_groups.mamba_hook._platform_supports_mamba_cache_extra_buffer"
     HookRegistry.register(extra_buffer, lambda _: True, HookType.AFTER)
+    # Speculation overlaps here as it does on a GPU.
+    no_overlap = "sglang.srt.arg_groups.speculative_hook._disable_overlap_schedule_for_cpu"
+    HookRegistry.register(no_overlap, lambda *_: None, HookType.AROUND)
 
 
 def prepare_scheduler() -> None:
     """Before the model loads. These modules are too heavy to import in every process."""
     from sglang.kernels.ops.attention.fla import fused_norm_gate, layernorm_gated
     from sglang.srt.layers.attention import hybrid_linear_attn_backend as hybrid
-    from sglang.srt.layers.logits_processor import LogitsProcessor
-    from sglang.srt.layers.quantization.unquant import UnquantizedLinearMethod
+    from sglang.srt.managers import overlap_utils
+    from sglang.srt.mem_cache import allocation
     from sglang.srt.mem_cache import kv_cache_configurator as pools
     from sglang.srt.models import qwen2_moe
     from sglang.srt.models.deepseek_common import attention_backend_handler as mla
 
     from scr_sglang.cpu import matmul
 
+    around: dict[str, Callable[..., Any]] = {
+        "speculative.draft_utils.DraftBackendFactory._create_backend": _create_draft_attention,
+        # It would warm up a kernel that `SGLANG_NATIVE_MOVE_KV_CACHE` leaves unused.
+        "mem_cache.memory_pool.MHATokenToKVPool._init_kv_copy_and_warmup": lambda *_: None,
+    }
     if torch.backends.mkldnn.is_available():
-        _around(UnquantizedLinearMethod, "apply", matmul.linear)
-        _around(LogitsProcessor, "_compute_lm_head", matmul.head)
+        around["layers.quantization.unquant.UnquantizedLinearMethod.apply"] = matmul.linear
+        around["layers.logits_processor.LogitsProcessor._compute_lm_head"] = matmul.head
+    for target, handler in around.items():
+        HookRegistry.register(f"sglang.srt.{target}", handler, HookType.AROUND)
+    HookRegistry.apply_hooks()
+    hicache.install()
     layernorm_gated._use_cpu = fused_norm_gate._use_cpu = True
     qwen2_moe.fused_gate_sigmoid_mul_add = _add_shared_expert
     # A CUDA build of PyTorch would answer with CUDA, though there is no device.
     torch.get_device_module = lambda device=None: torch.cpu  # type: ignore[assignment]
-    hybrid.track_mamba_states_all_layers = linear_attention.track_mamba_states_all_layers
+    for name in ("track_mamba_states_all_layers", "scatter_mamba_states_after_mtp_verify"):
+        setattr(hybrid, name, getattr(linear_attention, name))
+    overlap_utils.gather_spec_extras = speculation.gather_spec_extras
+    allocation.get_last_loc = allocation.get_last_loc_torch
     mla.AttentionBackendRegistry.register(ATTENTION_BACKEND, lambda *_: mla.AttnForwardMethod.MLA)
     pools.current_platform = _WithOrdinaryFp8(pools.current_platform)
     # Pinning needs a CUDA driver, and without a GPU there is nothing to copy to.
@@ -58,11 +72,6 @@ class _WithOrdinaryFp8:
         return (lambda: False) if name == "is_cpu" else getattr(self._platform, name)
 
 
-def _around(owner: type, name: str, handler: Callable[..., Any]) -> None:
-    original = getattr(owner, name)
-    setattr(owner, name, wraps(original)(lambda *args, **kw: handler(original, *args, **kw)))
-
-
 def _add_shared_expert(
     hidden: torch.Tensor, gate: torch.Tensor, shared: torch.Tensor, routed: torch.Tensor
 ) -> None:
@@ -73,3 +82,18 @@ def _create_attention(model_runner: Any) -> Any:
     from scr_sglang.cpu.attention import CpuAttention
 
     return CpuAttention(model_runner)
+
+
+def _create_draft_attention(
+    original: Callable[..., Any], factory: Any, name: str, known: Any, *args: Any, **kwargs: Any
+) -> Any:
+    from scr_sglang.cpu.attention import CpuAttention, CpuDraftSteps
+
+    def create() -> tuple[str, Any]:
+        runner = factory.draft_model_runner
+        if kwargs.get("stamps_children"):
+            steps = factory.speculative_num_steps
+            return ATTENTION_BACKEND, CpuDraftSteps(runner, factory.topk, steps)
+        return ATTENTION_BACKEND, CpuAttention(runner)
+
+    return original(factory, name, {**known, ATTENTION_BACKEND: create}, *args, **kwargs)

@@ -48,7 +48,8 @@ def make_room(backend: Any) -> None:
 
 
 def init_forward_metadata(original: Callable[..., Any], backend: Any, forward_batch: Any) -> Any:
-    if (running := current.get()) is None:
+    # The target's backend and a draft's may be a class and its subclass, both hooked.
+    if (running := current.get()) is None or hasattr(forward_batch, "scr_view"):
         return original(backend, forward_batch)
     fields = _gap_fields(forward_batch, running.splice.gaps)
     view = _laid_over(forward_batch, fields)
@@ -76,7 +77,7 @@ def forward_extend(
 def _laid_over(batch: Any, fields: Mapping[str, Any]) -> Any:
     """A copy for one call: models and graphs change the batch from one layer to the next."""
     view = copy.copy(batch)
-    vars(view).update(fields)
+    vars(view).update(fields, scr_view=True)
     return view
 
 

@@ -19,6 +19,14 @@ def fit_gaps(model_runner: Runner) -> bool:
     )
 
 
+def vote(result: bool, *, local_batch: Any, **_: Any) -> bool:
+    """Ranks that gather their batches must all replay or all run eagerly."""
+    splice = getattr(local_batch, "scr_splice", None)
+    if splice is None or not splice.gaps:
+        return result
+    return bool(result and splice.replay and not local_batch.spec_algorithm.is_eagle())
+
+
 def can_run_graph(original: Callable[..., bool], *args: Any, **kwargs: Any) -> bool:
     running = current.get()
     return (running is None or running.splice.replay) and original(*args, **kwargs)

@@ -1,6 +1,7 @@
 """Run a batch between its transfers, and give its gaps their positions."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,6 +17,7 @@ class Pass:
 
     splice: Splice
     runner: Runner
+    draft: bool
     gap_fields: dict[str, Any] = field(default_factory=dict)  # See `gap_view`.
 
 
@@ -23,32 +25,46 @@ class Pass:
 current: ContextVar[Pass | None] = ContextVar("pass with gaps", default=None)
 
 
+@contextmanager
+def running(splice: Splice, runner: Runner, *, draft: bool = False) -> Iterator[None]:
+    token = current.set(Pass(splice, runner, draft) if splice.gaps else None)
+    try:
+        yield
+    finally:
+        current.reset(token)
+
+
 def run(original: Callable[..., Any], worker: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
-    # SGLang may pass a forward batch in its place. The batch goes on to decode without a splice.
-    splice: Splice | None = None if batch is None else vars(batch).pop("scr_splice", None)
+    splice: Splice | None = getattr(batch, "scr_splice", None)  # SGLang may pass no batch.
     if splice is None:
         return original(worker, batch, *args, **kwargs)
+    if not batch.spec_algorithm.is_eagle():
+        del batch.scr_splice  # The batch goes on to decode.
+    if splice.before and (loads := worker.hicache_layer_transfer_counter) is not None:
+        # HiCache loads layer by layer, and another request's load may be this one's source.
+        loads.set_consumer(batch.hicache_consumer_index)
+        loads.wait_until(loads.num_layers - 1)
     # Not earlier: the overlap scheduler's last step may still write to a page since freed.
     for transfer in splice.before:
         transfer()
-    token = current.set(Pass(splice, worker.model_runner) if splice.gaps else None)
-    try:
+    with running(splice, worker.model_runner):
         result = original(worker, batch, *args, **kwargs)
-    finally:
-        current.reset(token)
     for transfer in splice.after:
         transfer()
     return result
 
 
 def set_positions(forward_batch: Any, *_: Any, **__: Any) -> None:
-    if (running := current.get()) is None:
+    if (now := current.get()) is None:
         return
-    count = len(running.splice.positions)
-    positions = upload(running.splice.positions, forward_batch.positions.device)
+    count = len(now.splice.positions)
+    positions = upload(now.splice.positions, forward_batch.positions.device)
     if forward_batch.mrope_positions is not None:
         # A difference, since rows with images count their positions in another way.
         shifted = forward_batch.mrope_positions.clone()
         shifted[:, :count] += positions - forward_batch.positions[:count]
         forward_batch.mrope_positions = shifted
     forward_batch.positions[:count] = positions
+    if now.draft:  # SGLang has shifted the tokens left, across the spans.
+        ends, tokens = upload(now.splice.following, positions.device)
+        forward_batch.input_ids[ends] = tokens.to(forward_batch.input_ids.dtype)

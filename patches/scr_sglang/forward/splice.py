@@ -12,13 +12,15 @@ from scr_sglang.memory.component import Transfer
 
 @dataclass(frozen=True, slots=True)
 class Splice:
-    """It is `batch.scr_splice` until the batch's prefill has run.
+    """It is `batch.scr_splice` until the batch's prefill has run, and a draft's after it.
 
     `gaps` is empty if no row has a span. Mixed chunk appends rows that it omits.
     """
 
     gaps: Sequence[Sequence[Gap]] = ()  # Per row.
     positions: NDArray[np.int64] = field(default_factory=lambda: np.empty(0, dtype=np.int64))
+    # For a draft. Two rows: each computed token that a span follows, and the span's first token.
+    following: NDArray[np.int64] = field(default_factory=lambda: np.empty((2, 0), dtype=np.int64))
     before: Sequence[Transfer] = ()  # The pools' transfers, on either side of the pass.
     after: Sequence[Transfer] = ()
     replay: bool = False  # Whether it may replay a prefill graph.

@@ -11,16 +11,17 @@ from scr.config import Settings
 from scr.guessing import ReplyIndex
 from scr.report import Reason
 from scr.sessions import Session
-from scr.slots import Pages
+from scr.slots import NO_PAGES
 from scr.spans import Tokens
 from scr.store import SessionStore
 from scr_sglang.memory.component import Component, Remains
 from scr_sglang.memory.entries import Entries
 from scr_sglang.memory.eviction import SharedEviction
+from scr_sglang.memory.host import HostTier
 from scr_sglang.memory.metrics import Observer
 from scr_sglang.memory.pages import PageTable
 from scr_sglang.memory.states import States
-from scr_sglang.memory.tree import use_entries
+from scr_sglang.memory.tree import lookahead, use_entries
 from scr_sglang.memory.turn import Admitted, Turn, tokens_of, turn_of
 from scr_sglang.seams import Req, Row
 
@@ -59,7 +60,7 @@ class ScrCache(SharedEviction):
         # Entries come last: the others tell which of them are needed.
         self.pools: list[Component] = [*filter(None, [self.states]), self.entries]
         self.replies = ReplyIndex()
-        self.observer = Observer(self.store, size)
+        self.observer = Observer(self.store, self.entries, self.states)
         self._short = {}
         self._releasing: tuple[Req, Turn, Admitted, Session] | None = None
         self._entered_tree = False
@@ -79,11 +80,15 @@ class ScrCache(SharedEviction):
             self.store.sessions.end(session_id)
         self.observer.usage_changed()
 
+    def init_hicache(self, server_args: Any, params: Any) -> None:
+        super().init_hicache(server_args, params)
+        self.load_back_threshold = 1  # A few tokens may be all that a long span lacks.
+        for pool in self.pools:
+            pool.host = HostTier(pool)
+
     def _evict_around(self, evict_tree: Callable[[Any], Any], request: Any) -> Any:
-        usage = self.observer.usage()
         result = super()._evict_around(evict_tree, request)
-        if self.observer.usage() != usage:
-            self.observer.usage_changed()
+        self.observer.usage_changed()
         return result
 
     def let_go(self, admitted: Admitted) -> None:
@@ -105,8 +110,10 @@ class ScrCache(SharedEviction):
         admitted, exact = turn.admitted if turn else None, up_to
         wanted = all(pool.may_checkpoint(req, admitted) for pool in self.pools)
         if admitted and admitted.lease:
-            exact = min(up_to, admitted.plan.start) // self.page_size * self.page_size
+            ahead = lookahead(self)
+            exact = min(up_to - ahead, admitted.plan.start) // self.page_size * self.page_size
             wanted &= exact > req.kv.cache_protected_len
+            exact += ahead
         if wanted:
             super().checkpoint(req, up_to=exact, **kwargs)
             self._entered_tree = True
@@ -149,23 +156,18 @@ class ScrCache(SharedEviction):
         if self.states or not admitted.lease or end <= req.kv.cache_protected_len:
             return
         admitted.lease.extend(self.entries.adopt(req, end))
-        self._keep(req, turn, admitted, tokens_of(req)[:end], admitted.lease.borrowed)
+        self._keep(req, turn, admitted, tokens_of(req), Remains(end, private=True))
 
     def _keep_row(self, req: Req, turn: Turn, admitted: Admitted, session: Session) -> None:
-        tokens = tokens_of(req)
         # A hybrid's entries are of no use without the state at the prompt's end.
         if not turn.keeps or (self.states and not admitted.prefilled):
             return
+        tokens = tokens_of(req)
         remains = Remains(min(req.owned_kv_len(), len(tokens)), private=bool(admitted.lease))
         for pool in self.pools:
             pool.keep(req, turn, admitted, remains)
-        pages = (
-            np.concatenate([admitted.lease.borrowed, remains.pages])
-            if admitted.lease
-            else remains.pages
-        )
         if remains.length:
-            self._keep(req, turn, admitted, tokens[: remains.length], pages, remains)
+            self._keep(req, turn, admitted, tokens, remains)
         self.entries.table.ledger.unpin(remains.pages)
         if turn.scope is not None and req.finished():
             provable = self.replies.add(session, turn.scope, tokens, len(req.origin_input_ids))
@@ -174,26 +176,22 @@ class ScrCache(SharedEviction):
                 self.store.sessions.close(session)  # No later request could find it.
 
     def _keep(
-        self,
-        req: Req,
-        turn: Turn,
-        admitted: Admitted,
-        tokens: Tokens,
-        pages: Pages,
-        remains: Remains | None = None,
+        self, req: Req, turn: Turn, admitted: Admitted, tokens: Tokens, remains: Remains
     ) -> None:
         assert turn.session is not None
+        borrowed = admitted.lease.borrowed if admitted.lease else NO_PAGES
         turn.kept = self.store.keep(
             turn.session,
-            tokens,
+            tokens[: remains.length],
             len(req.origin_input_ids),
-            pages,
+            np.concatenate([borrowed, remains.pages]),
             lease=admitted.lease,
             # A prefill that was cut off knows less than the record that it came from.
             match=admitted.match if admitted.prefilled else None,
-            snapshots=remains.snapshots if remains else (),
-            spare=bool(remains and remains.spare),
+            snapshots=remains.snapshots,
+            spare=remains.spare,
+            following=int(tokens[remains.length]) if remains.length < len(tokens) else None,
         )
         if turn.kept is not None and admitted.lease and turn.kept.base:
             # As a node's parent does, its part in the tree outlasts it.
-            use_entries(self, tokens[: turn.kept.base], turn.session.key)
+            use_entries(self, turn.kept, turn.session.key)

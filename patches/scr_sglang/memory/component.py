@@ -14,6 +14,7 @@ from scr.sessions import SessionKey
 from scr.slots import NO_PAGES, Pages
 from scr.spans import Span
 from scr.store import SessionStore
+from scr_sglang import compat
 from scr_sglang.memory.pages import PageTable
 from scr_sglang.memory.tree import NodeUses
 from scr_sglang.memory.turn import Admitted, Turn
@@ -22,6 +23,7 @@ from scr_sglang.seams import Node, Req
 if TYPE_CHECKING:
     import torch
 
+    from scr_sglang.memory.host import HostTier
     from scr_sglang.seams import RadixCache
 
 Transfer = Callable[[], None]  # Moves entries or states on the current stream, without waiting.
@@ -62,6 +64,7 @@ class Component(ABC):
     unit: int  # SGLang counts this many for each of the ledger's pages.
     residents: Residents[Any]
     table: PageTable
+    host: HostTier | None = None
 
     def __init__(self, tree: RadixCache, store: SessionStore) -> None:
         self.tree, self.store = tree, store
@@ -70,13 +73,24 @@ class Component(ABC):
     def available(self) -> int:
         return int(self.table.allocator.available_size())
 
-    @abstractmethod
-    def supply(self, bounds: Bounds, match: Match, owner: SessionKey) -> Bounds:
-        """`bounds`, with what this pool has of the match's record."""
+    def allocate(self, pages: int) -> torch.Tensor | None:
+        """Slots for so many pages, evicting if need be."""
+        wanted = pages * self.unit
+        if (free := self.available()) < wanted:
+            self.tree.evict_for_alloc(compat.room_for(self.kind, wanted, free))
+        slots: torch.Tensor | None = self.table.allocator.alloc(wanted)
+        return slots
 
     @abstractmethod
-    def pin(self, req: Req, admitted: Admitted, owner: SessionKey) -> None:
-        """Hold what a plan with spans reads, until `unpin`."""
+    def supply(self, bounds: Bounds, match: Match, owner: SessionKey) -> Bounds:
+        """`bounds`, with what this pool has of the match's record, in either tier."""
+
+    @abstractmethod
+    def pin(self, req: Req, admitted: Admitted, owner: SessionKey) -> bool:
+        """Hold what a plan with spans reads on the device, until `unpin`.
+
+        False if there is no room for what must come back from the host.
+        """
 
     @abstractmethod
     def unpin(self, admitted: Admitted) -> None:
@@ -113,6 +127,10 @@ class Component(ABC):
     def released(self, admitted: Admitted) -> None:
         """Free what no record has taken."""
         return
+
+    @abstractmethod
+    def tree_size(self) -> int:
+        """What the tree has on the device, as SGLang counts."""
 
     @abstractmethod
     def tree_age(self, leaf: Node | None) -> int:

@@ -30,7 +30,7 @@ from scr_kernels import Moves
 from scr_sglang import compat
 from scr_sglang.memory.component import Chunk, Component, Remains, Transfer, Transfers
 from scr_sglang.memory.pages import PageTable, using
-from scr_sglang.memory.tree import find_entries
+from scr_sglang.memory.tree import find_anywhere, find_entries, load, lookahead
 from scr_sglang.memory.turn import Admitted, Turn
 from scr_sglang.seams import Node, Req
 
@@ -41,7 +41,7 @@ if TYPE_CHECKING:
 class Entries(Component):
     kind = compat.ENTRIES
     # Set by the self-check, once the model has proved them.
-    relocate: Callable[[Moves], None]
+    relocators: Sequence[Callable[[Moves], None]]  # The target's, and a draft's.
     max_moves: int
 
     def __init__(self, tree: RadixCache, store: SessionStore, table: PageTable) -> None:
@@ -49,26 +49,38 @@ class Entries(Component):
         self.table, self.residents, self.unit = table, store.pages, table.page_size
         self._in_tree: dict[Admitted, tuple[Any, torch.Tensor]] = {}  # A lock, and its slots.
 
+    def relocate(self, moves: Moves) -> None:
+        for relocator in self.relocators:
+            relocator(moves)
+
     def supply(self, bounds: Bounds, match: Match, owner: SessionKey) -> Bounds:
         record = match.record
         if (match.runs or bounds.hybrid) and record.base:
-            tree_len, _ = find_entries(self.tree, record.tokens[: record.base], owner)
+            tree_len, _ = find_anywhere(self.tree, record, owner)
         else:  # The request's own look-up tells as much as matters.
-            expected = min(match.common, record.base, bounds.limit) // self.unit * self.unit
-            tree_len = record.base if bounds.prefix_len >= expected else bounds.prefix_len
+            expected = min(min(match.common, bounds.limit) - lookahead(self.tree), record.base)
+            whole = bounds.prefix_len >= expected // self.unit * self.unit
+            tree_len = record.base if whole else bounds.prefix_len
         return dataclasses.replace(bounds, tree_len=tree_len, max_moves=self.max_moves)
 
-    def pin(self, req: Req, admitted: Admitted, owner: SessionKey) -> None:
+    def pin(self, req: Req, admitted: Admitted, owner: SessionKey) -> bool:
         assert admitted.match is not None
-        record, plan = admitted.match.record, admitted.plan
-        admitted.lease = Lease.take(self.table.ledger, admitted.match, plan, req.prefix_len)
+        record, plan, tree = admitted.match.record, admitted.plan, self.tree
         if ends := [span.source_end for span in plan.spans if span.source < record.base]:
-            _, node = find_entries(
-                self.tree, record.tokens[: min(_ceil(max(ends), self.unit), record.base)], owner
-            )
-            lock = self.tree.lock(node, skip_lock_components=(ComponentType.MAMBA,))
-            self._in_tree[admitted] = lock, self.tree.path_device_indices(node)
+            end = min(_ceil(max(ends), self.unit), record.base)
+            length, node = find_entries(tree, record, end, owner)
+            if length < end and load(tree, find_anywhere(tree, record, owner)[1]):
+                length, node = find_entries(tree, record, end, owner)
+            if length < end:
+                return False
+            lock = tree.lock(node, skip_lock_components=(ComponentType.MAMBA,))
+            self._in_tree[admitted] = lock, tree.path_device_indices(node)
+        end = max(span.source_end for span in plan.spans)
+        if record.on_device < end and not (self.store.restore(record) and record.on_device >= end):
+            return False
+        admitted.lease = Lease.take(self.table.ledger, admitted.match, plan, req.prefix_len)
         req.prefix_len = req.kv.cache_protected_len = admitted.lease.borrowed_end
+        return True
 
     def unpin(self, admitted: Admitted) -> None:
         if admitted.lease is not None:
@@ -112,6 +124,10 @@ class Entries(Component):
     def released(self, admitted: Admitted) -> None:
         if admitted.lease is not None:
             admitted.lease.release()
+
+    def tree_size(self) -> int:
+        core = self.tree.tree_core
+        return int(core.full_evictable_size() + core.full_protected_size())
 
     def tree_age(self, leaf: Node | None) -> int:
         return 0 if leaf is None else self.uses.of(leaf)

@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
+
 from scr_sglang import compat
 from scr_sglang.memory.component import Component
 from scr_sglang.seams import Node
@@ -41,6 +43,15 @@ class SharedEviction(RadixCache):
     def evict_for_alloc(self, request: Any, **kwargs: Any) -> Any:
         return self._evict_around(partial(super().evict_for_alloc, **kwargs), request)
 
+    def evict_host(self, num_tokens: int, component_type: Any = ComponentType.FULL) -> int:
+        """Parked sessions and the tree's nodes share the host in one order too."""
+        (host,) = (pool.host for pool in self.pools if pool.kind == int(component_type))
+        assert host is not None
+        freed = host.evict(num_tokens, before=host.tree_age())
+        if freed < num_tokens:
+            freed += super().evict_host(num_tokens - freed, component_type)
+        return freed + host.evict(num_tokens - freed)
+
     def _evict_around(self, evict_tree: Callable[[Any], Any], request: Any) -> Any:
         """The spare; then the tree, with the records that are older; then the other records."""
         if self._short:  # One of SGLang's two methods has called the other.
@@ -49,11 +60,14 @@ class SharedEviction(RadixCache):
         short = compat.shortfall(request, {pool.kind: pool.available() for pool in pools})
         spare = {pool.kind: _free(pool, short[pool.kind], before=0) for pool in pools}
         self._short = {kind: short[kind] - spare[kind] for kind in spare}
+        sizes = [pool.tree_size() for pool in pools]
         try:
             result = evict_tree(compat.after_freeing(request, spare))
         finally:
             self._short = {}
-        for pool in pools:
+        for pool, size in zip(pools, sizes, strict=True):
+            if pool.host:
+                pool.host.tree_left_device(size - pool.tree_size())
             freed = compat.add_evicted(result, pool.kind, spare[pool.kind])
             compat.add_evicted(result, pool.kind, _free(pool, short[pool.kind] - freed))
         return result

@@ -3,10 +3,12 @@
 import hashlib
 import logging
 from collections.abc import Mapping
+from functools import partial
 
 from scr.flops import FlopModel
 from scr.report import Report
 from scr.store import SessionStore
+from scr_sglang.memory.component import Component
 from scr_sglang.memory.turn import Turn
 
 logger = logging.getLogger(__name__)
@@ -19,9 +21,9 @@ class Observer:
 
     flops: FlopModel
 
-    def __init__(self, store: SessionStore, page_size: int) -> None:
-        self._store = store
-        self._page_size = page_size
+    def __init__(self, store: SessionStore, entries: Component, states: Component | None) -> None:
+        self._store, self._entries, self._states = store, entries, states
+        self._shown: dict[str, int] = {}
         self._metrics: _Metrics | None = None
         self.log_requests = False
 
@@ -33,18 +35,21 @@ class Observer:
         ledger, states = self._store.pages.ledger, self._store.states.ledger
         return {
             "sessions": len(self._store.sessions),
-            "idle_slots": ledger.idle * self._page_size,
-            "pinned_slots": ledger.pinned * self._page_size,
+            "idle_slots": ledger.idle * self._entries.unit,
+            "pinned_slots": ledger.pinned * self._entries.unit,
             "snapshots": states.idle + states.pinned,
+            "parked_slots": _parked(self._entries),
+            "parked_snapshots": _parked(self._states),
             "record_tokens": self._store.tokens,
         }
 
     def usage_changed(self) -> None:
-        if (metrics := self._metrics) is not None:
-            usage = self.usage()
+        if (metrics := self._metrics) is not None and (usage := self.usage()) != self._shown:
+            self._shown = usage
+            metrics.parked_snapshots.labels(*metrics.labels).set(usage["parked_snapshots"])
             metrics.sessions.labels(*metrics.labels).set(usage["sessions"])
             metrics.snapshots.labels(*metrics.labels).set(usage["snapshots"])
-            for state in ("idle", "pinned"):
+            for state in ("idle", "pinned", "parked"):
                 metrics.slots.labels(*metrics.labels, state).set(usage[f"{state}_slots"])
 
     def refreshed(self, tokens: int) -> None:
@@ -81,6 +86,10 @@ class Observer:
         self.usage_changed()
 
 
+def _parked(pool: Component | None) -> int:
+    return pool.host.table.ledger.idle * pool.unit if pool and pool.host else 0
+
+
 class _Metrics:
     def __init__(self, labels: Mapping[str, str]) -> None:
         # SGLang must have set up the multiprocess directory before this import.
@@ -97,21 +106,13 @@ class _Metrics:
             "sglang:scr_fallbacks", "Requests that reused no span.", [*names, "reason"]
         )
         self.refreshed = Counter("sglang:scr_refresh_tokens", "Tokens computed when idle.", names)
-        self.snapshots = Gauge(
-            "sglang:scr_snapshots",
-            "States that sessions hold.",
-            names,
-            multiprocess_mode="mostrecent",
+        gauge = partial(Gauge, multiprocess_mode="mostrecent")
+        self.snapshots = gauge("sglang:scr_snapshots", "States that sessions hold.", names)
+        self.parked_snapshots = gauge(
+            "sglang:scr_parked_snapshots", "States that sessions hold in host memory.", names
         )
-        self.sessions = Gauge(
-            "sglang:scr_sessions", "Sessions known.", names, multiprocess_mode="mostrecent"
-        )
-        self.slots = Gauge(
-            "sglang:scr_slots",
-            "KV slots that sessions hold.",
-            [*names, "state"],
-            multiprocess_mode="mostrecent",
-        )
+        self.sessions = gauge("sglang:scr_sessions", "Sessions known.", names)
+        self.slots = gauge("sglang:scr_slots", "KV slots that sessions hold.", [*names, "state"])
         self.diff = Histogram(
             "sglang:scr_diff_seconds", "Time to diff a request.", names, buckets=_DIFF_BUCKETS
         )

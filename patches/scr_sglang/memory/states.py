@@ -12,6 +12,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
+from sglang.srt.environ import envs
 from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
 
 from scr.choice import CHECKPOINT_GRID
@@ -23,7 +24,7 @@ from scr.store import SessionStore
 from scr_sglang import compat
 from scr_sglang.memory.component import Chunk, Component, Remains, Transfers
 from scr_sglang.memory.pages import PageTable, using
-from scr_sglang.memory.tree import find_entries
+from scr_sglang.memory.tree import find_anywhere, load
 from scr_sglang.memory.turn import Admitted, Turn
 from scr_sglang.seams import Node, Req
 from scr_sglang.support import UnsupportedError
@@ -38,6 +39,7 @@ _NODES_SEARCHED = 8  # For checkpoints, at the end of a record's path.
 class States(Component):
     kind = compat.STATES
     unit = 1
+    speculates = False
 
     def __init__(self, tree: RadixCache, store: SessionStore, table: PageTable, pool: Any) -> None:
         super().__init__(tree, store)
@@ -53,7 +55,9 @@ class States(Component):
 
     def reserve_for(self, running_requests: int) -> None:
         """SGLang counts on each request's live, tracking and locked slots, and one to swap."""
-        needed = (2 + self._pool.mamba_initial_tracking_slots) * running_requests + 1
+        tracking = self._pool.mamba_initial_tracking_slots
+        locked = not (tracking and envs.SGLANG_OPT_MAMBA_SKIP_DECODE_LOCK.get())
+        needed = (1 + tracking + locked) * running_requests + 1
         self._max_pinned = self.allocator.size - needed
         if self._max_pinned < 1:
             raise UnsupportedError(
@@ -65,23 +69,27 @@ class States(Component):
         checkpoints = self._checkpoints(match.record, owner) if match.runs else {}
         return dataclasses.replace(bounds, hybrid=True, checkpoints=tuple(checkpoints))
 
-    def pin(self, req: Req, admitted: Admitted, owner: SessionKey) -> None:
+    def pin(self, req: Req, admitted: Admitted, owner: SessionKey) -> bool:
         snapshot, ledger = admitted.plan.snapshot, self.table.ledger
         assert snapshot is not None
         assert admitted.match is not None
-        if len(pages := snapshot.pages):
-            ledger.pin(pages)
+        if snapshot.held:
+            if not self.store.restore(snapshot):
+                return False
+            ledger.pin(pages := snapshot.pages)
             self._sources[admitted] = self.table.slots(pages), partial(ledger.unpin, pages)
         else:
             node = self._checkpoints(admitted.match.record, owner)[snapshot.position]
-            self._sources[admitted] = (
-                self._state_of(node),
-                partial(self.tree.unlock, self.tree.lock(node)),
-            )
+            if self._state_of(node) is None:
+                load(self.tree, node)
+            if (slot := self._state_of(node)) is None:
+                return False
+            self._sources[admitted] = slot, partial(self.tree.unlock, self.tree.lock(node))
         if req.mamba_branching_seqlen and self._pool.enable_mamba_extra_buffer:
             self._branching.add(admitted)
         if (req.mamba_branching_seqlen or 0) > admitted.plan.start:
             req.mamba_branching_seqlen = None  # SGLang might end a chunk there, for a checkpoint.
+        return True
 
     def unpin(self, admitted: Admitted) -> None:
         if admitted in self._sources:
@@ -119,11 +127,13 @@ class States(Component):
             if (slot := self._allocate(extra=extra)) is not None:
                 kind: State = "prompt" if ends_prompt else "checkpoint"
                 snapshot = self._add(admitted, kind, req.extend_end, slot, extra=extra)
+                snapshot.written = False
                 taken.append((req.kv.mamba_pool_idx.view(1), slot, snapshot))
         # Making room for one may have evicted another, whose slot must not be written twice.
-        if pairs := [(live, slot) for live, slot, snapshot in taken if len(snapshot.pages)]:
-            slots = [torch.cat(slots) for slots in zip(*pairs, strict=True)]
-            transfers.after.append(using(partial(self.copy, *slots), *slots))
+        if taken := [each for each in taken if len(each[2].pages)]:
+            lives, slots, snapshots = zip(*taken, strict=True)
+            pair = torch.cat(lives), torch.cat(slots)
+            transfers.after.append(using(partial(self._write, snapshots, *pair), *pair))
 
     def may_checkpoint(self, req: Req, admitted: Admitted | None) -> bool:
         if (req.kv.mamba_last_track_seqlen or 0) % self.tree.page_size:
@@ -151,9 +161,14 @@ class States(Component):
         """Keep the state after the reply, unless the request ran past its end."""
         position, prompt_len = req.owned_kv_len(), len(req.origin_input_ids)
         wanted = turn.keeps and admitted.prefilled and (admitted.lease or req.finished())
-        if not (wanted and prompt_len < position == req.kv.kv_committed_len):
-            return
         tracks = self._pool.enable_mamba_extra_buffer
+        if wanted and tracks and self.speculates:
+            return self._keep_tracked(req, turn, admitted)
+        # Under speculation, SGLang marks a request whose state has seen more than its reply.
+        if not wanted or req.skip_radix_cache_insert:
+            return
+        if not prompt_len < position == req.kv.kv_committed_len:
+            return
         stock_has_one = not tracks or (req.kv.mamba_last_track_seqlen or 0) > prompt_len
         extra = not (stock_has_one and self._stock_keeps_the_end(turn, admitted))
         if (slot := self._allocate(extra=extra)) is None:
@@ -169,7 +184,7 @@ class States(Component):
 
     def keep(self, req: Req, turn: Turn, admitted: Admitted, remains: Remains) -> None:
         """The tree ends at its last state, so a snapshot needs the entries after that."""
-        remains.snapshots = [s for s in self._taken.get(admitted, ()) if len(s.pages)]
+        remains.snapshots = [s for s in self._taken.get(admitted, ()) if s.held]
         remains.private |= bool(remains.snapshots)
         remains.spare |= not self._stock_keeps_the_end(turn, admitted)
 
@@ -178,14 +193,34 @@ class States(Component):
         self._branching.discard(admitted)
         for snapshot in self._taken.pop(admitted, ()):
             if not snapshot.records:
-                self.residents.drop(snapshot)
+                self.store.drop(snapshot)
+
+    def tree_size(self) -> int:
+        core = self.tree.tree_core
+        return int(core.mamba_evictable_size() + core.mamba_protected_size())
 
     def tree_age(self, leaf: Node | None) -> int:
-        core = self.tree.tree_core
-        return self.uses.oldest(core.mamba_evictable_size() + core.mamba_protected_size())
+        return self.uses.oldest(self.tree_size())
 
     def copy(self, sources: torch.Tensor, targets: torch.Tensor) -> None:
         self._pool.mamba_pool.copy_from(sources, targets)
+
+    def _keep_tracked(self, req: Req, turn: Turn, admitted: Admitted) -> None:
+        """Keep the state that stock would give the tree: the last on its grid within the reply.
+
+        The live one has seen whole steps of drafts, and under overlap one step more than
+        `kv_committed_len` tells.
+        """
+        if admitted.lease is None or not req.mamba_lazy_checkpoint or not req.finished():
+            return
+        chooser = self.tree.components[ComponentType.MAMBA]
+        position, index = chooser._select_finished_checkpoint(req, req.owned_kv_len()) or (0, 0)
+        extra = not self._stock_keeps_the_end(turn, admitted)
+        # A prefill with spans names a position too, but has written no state.
+        if position > admitted.prefill_end and (slot := self._allocate(extra=extra)) is not None:
+            tracked = req.kv.mamba_ping_pong_track_buffer[index].view(1).clone()
+            self._pool.set_mamba_ping_pong_slot(req, index, slot[0])
+            self._add(admitted, "checkpoint", position, tracked, extra=extra)
 
     def _stock_keeps_the_end(self, turn: Turn, admitted: Admitted) -> bool:
         """Whether a request's snapshots take the place of anything that stock would hold."""
@@ -215,24 +250,34 @@ class States(Component):
         tracks = self._pool.enable_mamba_extra_buffer
         return edited or crosses or source.extra or not tracks or bool(chunk.turn.withheld)
 
+    def _write(self, snapshots: Sequence[Snapshot], *slots: torch.Tensor) -> None:
+        self.copy(*slots)
+        for snapshot in snapshots:
+            snapshot.written = True
+
     def _checkpoints(self, record: Record, owner: SessionKey) -> dict[int, Node]:
-        length, end = find_entries(self.tree, record.tokens[: record.base], owner)
+        length, end = find_anywhere(self.tree, record, owner)
         if not length:
             return {}
-        (path,) = self.tree.tree_core.collect_path_info([end])
-        nodes = [node for node in path[-_NODES_SEARCHED:] if 0 < node.path_end <= length]
-        return {n.path_end: n.node_id for n in nodes if self._state_of(n.node_id) is not None}
+        core = self.tree.tree_core
+        (path,) = core.collect_path_info([end])
+        return {
+            node.path_end: node.node_id
+            for node in path[-_NODES_SEARCHED:]
+            if 0 < node.path_end <= length
+            if self._state_of(node.node_id) is not None
+            or core.component_has_host_value_only(node.node_id, ComponentType.MAMBA)
+        }
 
     def _state_of(self, node: Node) -> Any:
         return self.tree.tree_core.get_component_device_value(node, ComponentType.MAMBA)
 
     def _allocate(self, *, extra: bool) -> torch.Tensor | None:
         """An `extra` snapshot takes the place of nothing that stock would hold."""
-        if not self.allocator.available_size():
-            if extra:
-                self.residents.evict(1, before=0)
-            else:
-                self.tree.evict_for_alloc(compat.one_state())
+        if not extra or self.host:  # With a host, what makes way is not lost.
+            return self.allocate(1)
+        if not self.available():
+            self.residents.evict(1, before=0)
         return self.allocator.alloc(1)
 
     def _add(

@@ -1,8 +1,8 @@
 """The plugin's state for one request.
 
 waiting ── admit ──> admitted ── release ──> released
-   ^ └───────────────── withdraw ┘               │
-   └──────────────── if it was retracted ────────┘
+   ^                                             │
+   └─── if it found no room, or was retracted ───┘
 """
 
 from dataclasses import dataclass, field
@@ -37,7 +37,11 @@ class Admitted:
     match: Match | None
     prefix_len: int  # The tree's.
     lease: Lease | None = None  # If the plan had spans.
-    prefilled: bool = False  # Its last chunk is in a batch.
+    prefill_end: int = 0  # Once its last chunk is in a batch.
+
+    @property
+    def prefilled(self) -> bool:
+        return self.prefill_end > 0
 
     def replan(self, plan: Plan) -> None:
         """Go on with a part of the plan."""
@@ -78,22 +82,19 @@ class Turn:
         return self.appends_to if waited else None
 
     def admit(self, choice: Choice, prefix_len: int) -> Admitted:
-        """Until `withdraw`, if SGLang finds no room for it."""
+        """Until `release`, which follows at once if SGLang finds no room for it."""
         self.admitted = Admitted(choice.plan, choice.match, prefix_len)
         return self.admitted
-
-    def withdraw(self) -> None:
-        self.admitted = None
 
     def chunk_admitted(self, req: Req) -> Report | None:
         """With its last chunk a request's spans are final. Returns the report, if it is new."""
         admitted, self._waiting, self.appends_to = self.admitted, None, None
         assert admitted is not None
-        admitted.prefilled = req.extend_end == len(req.full_untruncated_fill_ids)
+        if req.extend_end == len(req.full_untruncated_fill_ids):
+            admitted.prefill_end = req.extend_end
         if not admitted.plan.spans and self.refusal is None:
-            self.refusal = (
-                Reason.EVICTED
-            )  # Having gone on without spans, it does not return to them.
+            # Having gone on without spans, it does not return to them.
+            self.refusal = Reason.EVICTED
         if not admitted.prefilled or self.report is not None:
             return None
         self.report = admitted.plan.report(req.extend_end + self.withheld, admitted.prefix_len)

@@ -26,29 +26,30 @@ def add_one_req(original: Callable[..., Any], adder: Adder, req: Req, *args: Any
     turn, cache = turn_of(req), cache_of(adder)
     if turn is None:
         return add()
-    admitted = hold(cache, req, turn)
+    admitted = hold(cache, req, turn, adder.rem_total_tokens)
     # The scheduler tracks one unfinished prefill.
     may_pause = not (kw["has_chunked_req"] or adder.new_chunked_req)
-    if not may_pause:
+    if admitted and not may_pause:
         admitted.replan(dataclasses.replace(admitted.plan, stops=()))
-    if admitted.lease is not None:
+    if admitted is None or admitted.lease is not None:
         others = [t.admitted for r in adder.can_run_list if (t := turn_of(r)) and t.admitted]
-        fits = sum(len(each.plan.spans) for each in (*others, admitted)) <= MAX_EXTRA_GAPS
-        fits &= not any(pool.overdrawn() for pool in cache.pools)
-        fits &= may_pause or _ends_in_this_batch(adder, req, admitted)
-        next_batch = type(adder.budget_state()).OTHER
-        result = _add(adder, req, turn, admitted, add) if fits else next_batch
-        if _is_in(adder, req):
-            return result
-        let_go(cache, req, turn, admitted)
+        next_batch, result = type(adder.budget_state()).OTHER, None
+        if admitted is not None:
+            fits = sum(len(each.plan.spans) for each in (*others, admitted)) <= MAX_EXTRA_GAPS
+            fits &= not any(pool.overdrawn() for pool in cache.pools)
+            fits &= may_pause or _ends_in_this_batch(adder, req, admitted)
+            result = _add(adder, req, turn, admitted, add) if fits else next_batch
+            if _is_in(adder, req):
+                return result
+            let_go(cache, req, turn, admitted)
         # The sources of this batch are free again by the next one, so that wait is short.
         if result is next_batch or any(map(cache.entries.pins_sources, others)):
             return next_batch
-        plain = Choice(Plan(reason=Reason.ALLOCATION_FAILED), admitted.match)
+        plain = Choice(Plan(reason=Reason.ALLOCATION_FAILED), admitted.match if admitted else None)
         admitted = turn.admit(plain, req.prefix_len)
     result = _add(adder, req, turn, admitted, add)
     if not _is_in(adder, req):
-        turn.withdraw()
+        turn.release()
     return result
 
 
@@ -72,6 +73,8 @@ def _add(adder: Adder, req: Req, turn: Turn, admitted: Admitted, add: Callable[[
     result = _charge_gaps(adder, req, admitted, add, lend=True)
     if not _is_in(adder, req):
         return result
+    if admitted.lease is None:
+        admitted.prefix_len = req.prefix_len  # With what SGLang loads from the host.
     _after_chunk(adder, req, turn, admitted)
     if not (admitted.plan.spans or admitted.plan.stops):
         return result

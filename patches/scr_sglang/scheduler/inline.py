@@ -21,7 +21,7 @@ from scr_sglang.seams import Batch, Req
 class Prefill:
     req: Req
     slots: torch.Tensor  # Of the tokens that the tree did not have.
-    logits: torch.Tensor
+    outputs: list[torch.Tensor]  # The logits, and the hidden state from which a draft's come.
     replayed: bool  # From a prefill graph.
 
 
@@ -31,8 +31,12 @@ def prefill(
     tokens: Tokens,
     change: Callable[[Batch], None] | None = None,
     owner: SessionKey | None = None,
+    following: int = 0,
 ) -> Iterator[Prefill]:
-    """`change` may alter the prepared batch. The slots are freed unless they are checkpointed."""
+    """`change` may alter the prepared batch. The slots are freed unless they are checkpointed.
+
+    A draft takes `following` for the token after the last.
+    """
     cache, params = cache_of(scheduler), SamplingParams(temperature=0, max_new_tokens=1)
     params.normalize(None)
     req = compat.request_class()("scr-inline", "", array("q", tokens.tolist()), params)
@@ -51,8 +55,13 @@ def prefill(
     batch = scheduler.dp_attn_adapter.maybe_prepare_mlp_sync_batch(batch)
     batch.input_ids = batch.prefill_input_ids_cpu.to(slots.device)
     batch.prefill_input_ids_cpu = None
-    # `is_verify` only skips sampling. Fetching the logits waits for the device.
-    result = scheduler.tp_worker.forward_batch_generation(batch, is_verify=True)
-    logits = result.logits_output.next_token_logits.to("cpu", torch.float32, copy=True)
-    yield Prefill(req, slots, logits, bool(result.can_run_cuda_graph))
+    if scheduler.spec_algorithm.is_eagle():
+        batch.chunked_req, batch.chunked_req_next_prompt_token = req, following
+        result = scheduler.model_worker.forward_batch_generation(batch)
+        outputs = [result.logits_output.next_token_logits, result.next_draft_input.hidden_states]
+    else:  # `is_verify` only skips sampling.
+        result = scheduler.tp_worker.forward_batch_generation(batch, is_verify=True)
+        outputs = [result.logits_output.next_token_logits]
+    outputs = [output.to("cpu", torch.float32, copy=True) for output in outputs]  # This waits.
+    yield Prefill(req, slots, outputs, bool(result.can_run_cuda_graph))
     release_kv_cache(req, cache, checkpoint=False)

@@ -9,19 +9,23 @@ from sglang.srt.runtime_context import get_context
 from scr.flops import FlopModel
 from scr_sglang import hooks, support
 from scr_sglang.forward import gap_view
+from scr_sglang.forward.draft import draft_runner
 from scr_sglang.memory.cache import cache_of
 from scr_sglang.scheduler.selfcheck import set_up_relocation
 from scr_sglang.ticket import REPORT_KEY
 
 
 def prepare_attention(_: None, scheduler: Any) -> None:
-    runner = scheduler.tp_worker.model_runner
-    support.check_model(get_context(), runner)
-    if runner.use_mla_backend:
-        hooks.install(hooks.mla_table())
-    backend = gap_view.prefill_backend(runner)
-    gap_view.make_room(backend)
-    hooks.install(hooks.attention_table(type(backend)))
+    target, draft = scheduler.tp_worker.model_runner, draft_runner(scheduler)
+    support.check_model(get_context(), target, draft)
+    if draft is not None:
+        hooks.install(hooks.draft_table())
+    for runner in filter(None, (target, draft)):
+        if runner.use_mla_backend:
+            hooks.install(hooks.mla_table())
+        backend = gap_view.prefill_backend(runner)
+        gap_view.make_room(backend)
+        hooks.install(hooks.attention_table(type(backend)))
 
 
 def start(_: None, scheduler: Any, *args: Any, **kwargs: Any) -> None:
@@ -29,6 +33,7 @@ def start(_: None, scheduler: Any, *args: Any, **kwargs: Any) -> None:
     cache = cache_of(scheduler)
     if cache.states:
         cache.states.reserve_for(scheduler.max_running_requests)
+        cache.states.speculates = not scheduler.spec_algorithm.is_none()
     set_up_relocation(scheduler)
     cache.observer.flops = FlopModel.from_config(scheduler.model_config.hf_text_config.to_dict())
     if scheduler.metrics_reporter.is_stats_logging_rank:

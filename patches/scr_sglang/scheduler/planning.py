@@ -9,6 +9,7 @@ from scr.records import Match
 from scr.report import Reason
 from scr.sessions import Session
 from scr_sglang.memory.cache import ScrCache
+from scr_sglang.memory.tree import load
 from scr_sglang.memory.turn import Admitted, Turn
 from scr_sglang.seams import Req
 from scr_sglang.support import can_reuse
@@ -24,44 +25,65 @@ def choice_for(cache: ScrCache, req: Req, turn: Turn) -> Choice:
     if waiting.version != session.version or len(waiting.choices) > 2:
         waiting.version, waiting.choices = session.version, {}
         waiting.matches = {r: match for r, match in waiting.matches.items() if r in session.records}
-    if req.prefix_len not in waiting.choices:
+    if (prefix_len := _prefix_len(req)) not in waiting.choices:
         started = time.perf_counter()
         if turn.report is None:
             records = session.records.candidates(waiting.prompt, shortest_run(turn.settings))
         else:  # It was retracted. Any source but its own work would contradict the report.
             records = [turn.kept] if turn.kept and turn.kept in session.records else []
         bounds = partial(_bounds, cache, req, session, len(waiting.prompt))
-        waiting.choices[req.prefix_len] = choose(
+        waiting.choices[prefix_len] = choose(
             records, waiting.prompt, bounds, turn.settings, waiting.matches, resuming=turn.resuming
         )
         turn.diff_seconds += time.perf_counter() - started
-    return waiting.choices[req.prefix_len]
+    return waiting.choices[prefix_len]
 
 
-def hold(cache: ScrCache, req: Req, turn: Turn) -> Admitted:
-    """Admit the turn with its plan, and pin what that reads. `let_go` undoes it."""
+def hold(cache: ScrCache, req: Req, turn: Turn, room: int) -> Admitted | None:
+    """Admit the turn with its plan, and pin what that reads. `let_go` undoes it.
+
+    `None` if that needs more from the host than the device has `room` for. A plan without spans
+    leaves the prefix to SGLang, which loads it while the first layers run.
+    """
     choice = choice_for(cache, req, turn)
     session, match, bounds = turn.session, choice.match, choice.bounds
-    if not (session and match and bounds and choice.plan.spans):
+    if not (session and match and bounds and (choice.plan.spans or choice.plan.stops)):
         return turn.admit(choice, req.prefix_len)
+    on_host = req.needs_host_load_back()
+    if (on_host or match.record.parked) and bounds.prompt_len - req.prefix_len >= room:
+        return None
+    if on_host:
+        load(cache, req.best_match_node)
+        req.init_next_round_input(cache)
+        return None if req.needs_host_load_back() else hold(cache, req, turn, room)
     if bounds != _bounds(cache, req, session, bounds.prompt_len, match):
         turn.waiting(req).choices.clear()
-        return hold(cache, req, turn)
+        return hold(cache, req, turn, room)
     admitted = turn.admit(choice, req.prefix_len)
-    for pool in cache.pools:
-        pool.pin(req, admitted, session.key)
-    return admitted
+    if not choice.plan.spans:
+        return admitted
+    lock = cache.lock(req.last_node)  # Loading evicts.
+    pinned = all(pool.pin(req, admitted, session.key) for pool in cache.pools)
+    cache.unlock(lock)
+    if pinned:
+        return admitted
+    let_go(cache, req, turn, admitted)
+    return None
 
 
 def let_go(cache: ScrCache, req: Req, turn: Turn, admitted: Admitted) -> None:
+    cache.let_go(admitted)
     if admitted.lease is not None:
-        cache.let_go(admitted)
         req.prefix_len = req.kv.cache_protected_len = admitted.prefix_len
-    turn.withdraw()
+    turn.release()
+
+
+def _prefix_len(req: Req) -> int:
+    return req.prefix_len + req.host_hit_length
 
 
 def _bounds(cache: ScrCache, req: Req, session: Session, length: int, match: Match) -> Bounds:
-    bounds = Bounds(length, req.prefix_len, req._compute_max_prefix_len(length), 0, 0)
+    bounds = Bounds(length, _prefix_len(req), req._compute_max_prefix_len(length), 0, 0)
     for pool in cache.pools:
         bounds = pool.supply(bounds, match, session.key)
     return bounds

@@ -10,7 +10,7 @@ from typing import Any
 from scr.records import Record
 from scr.sessions import SessionKey
 from scr_sglang.memory.cache import cache_of
-from scr_sglang.memory.tree import find_entries
+from scr_sglang.memory.tree import find_entries, lookahead
 from scr_sglang.scheduler.inline import prefill
 
 
@@ -30,10 +30,12 @@ def instead_of_sleep(sleep: Callable[[Any], None], scheduler: Any) -> None:
 def _advance(scheduler: Any, record: Record, owner: SessionKey) -> bool:
     """Heal one more chunk, in slots that are free or the record's own. False if it cannot."""
     cache = cache_of(scheduler)
-    if record.evicted:
+    if record.on_device < record.length:
         return False
-    size, whole = cache.page_size, record.length // cache.page_size * cache.page_size
-    start, _ = find_entries(cache, record.tokens[:whole], owner)
+    size, ahead = cache.page_size, lookahead(cache)
+    tokens = record.start(record.length + ahead)
+    whole = (len(tokens) - ahead) // size * size
+    start, _ = find_entries(cache, record, whole, owner)
     # SGLang has set memory aside for a forward pass no longer than its own chunk.
     chunk = min(cache.settings.refresh_chunk_tokens, scheduler.chunked_prefill_size or whole)
     end = min(start + max(chunk // size, 1) * size, whole)
@@ -41,11 +43,11 @@ def _advance(scheduler: Any, record: Record, owner: SessionKey) -> bool:
     room = scheduler.token_to_kv_pool_allocator.available_size()
     room += cache.store.pages.ledger.unshared(replaced) * size
     # With pages, SGLang evicts unless one more is free.
-    if start < end and room < end - start + (size if size > 1 else 0):
+    if start < end and room < end - start + (ahead * size) + (size if size > 1 else 0):
         return False
     cache.store.heal(record, end)
     if start < end:
-        with prefill(scheduler, record.tokens[:end], owner=owner) as done:
-            cache.checkpoint(done.req, up_to=end)
+        with prefill(scheduler, tokens[: end + ahead], owner=owner) as done:
+            cache.checkpoint(done.req, up_to=end + ahead)
     cache.observer.refreshed(end - start)
     return True

@@ -64,12 +64,15 @@ def cut(batch: Batch, spans: Sequence[Sequence[Span]]) -> Splice:
     """Leave `spans`, per row, out of the batch."""
     slots, ids = batch.out_cache_loc, batch.prefill_input_ids_cpu
     gaps, parts, offset = [], [], 0
+    ends: list[int] = []  # Among the batch's tokens: those that a span follows.
     for req, own in zip(batch.reqs, spans, strict=True):
         origin = offset - req.prefix_len  # Of the row's positions, among the batch's tokens.
         gaps.append(gaps_within(own, req.prefix_len, req.extend_end))
         parts += [np.arange(origin + start, origin + end) for start, end in gaps[-1]]
+        ends += [origin + end - 1 for _, end in gaps[-1] if end < req.extend_end]
         offset = origin + req.extend_end
     kept = np.concatenate(parts)
+    following = np.stack([np.searchsorted(kept, ends), ids.numpy()[1:][ends]], dtype=np.int64)
     on_device = upload(kept, slots.device)
     batch.out_cache_loc = slots[on_device]
     batch.prefill_input_ids_cpu = ids[: len(kept)].copy_(ids[torch.from_numpy(kept)])  # Pinned.
@@ -87,4 +90,5 @@ def cut(batch: Batch, spans: Sequence[Sequence[Span]]) -> Splice:
         rows_tracked = zip(batch.mamba_prefill_track_mask_cpu, reused, strict=True)
         batch.mamba_prefill_track_mask_cpu = [mask and not r for mask, r in rows_tracked]
         batch.mamba_track_mask = upload(np.array(batch.mamba_prefill_track_mask_cpu), slots.device)
-    return Splice(gaps, np.concatenate([np.arange(*gap) for own in gaps for gap in own]))
+    positions = np.concatenate([np.arange(*gap) for own in gaps for gap in own])
+    return Splice(gaps, positions, following)

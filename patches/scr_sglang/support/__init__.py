@@ -44,11 +44,12 @@ def check_launch(context: Any) -> None:
     refuse([*models.in_config(config, resolved), *flags.causes(resolved, given)])
 
 
-def check_model(context: Any, model_runner: Any) -> None:
+def check_model(context: Any, model_runner: Any, draft_runner: Any) -> None:
     """The same again, since loading a model may change flags, and what only the model shows."""
     resolved = context.resolved_server_args_dict()
     resolved["prefill_attention_backend"] = model_runner.prefill_attention_backend_str
     known = [*models.in_config(model_runner.model_config, resolved)]
+    known += models.of_draft(draft_runner) if draft_runner else ()
     given = flags.given(context.server_args)
     refuse([*known, *models.once_loaded(model_runner), *flags.causes(resolved, given)])
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+from scr.config import Settings
 from scr_sglang import compat
 from scr_sglang.support.refusal import Cause
 
@@ -14,7 +15,6 @@ HARMLESS = frozenset(files("scr_sglang.support").joinpath("harmless_flags.txt").
 # The values that leave each feature off.
 GUARDED: dict[str, tuple[object, ...]] = {
     "attn_cp_size": (1,),
-    "attn_dp_size": (1,),
     "cp_kv_layout": (),
     "dcp_size": (1,),
     "decoupled_spec_role": ("null",),
@@ -22,11 +22,9 @@ GUARDED: dict[str, tuple[object, ...]] = {
     "disaggregation_mode": ("null",),
     "dllm_algorithm": (),
     "elastic_ep_backend": (),
-    "enable_dp_attention": (),
     "enable_encoder_swa_bounded_replay": (),
     "enable_flexkv": (),
     "enable_hi_engram": (),
-    "enable_hierarchical_cache": (),
     "enable_hisparse": (),
     "enable_int8_mamba_checkpoint": (),
     "enable_kv_cache_sharding": (),
@@ -34,6 +32,7 @@ GUARDED: dict[str, tuple[object, ...]] = {
     "enable_linear_replayssm_spec": (),
     "enable_lmcache": (),
     "enable_mis": (),
+    "enable_multi_layer_eagle": (),
     "enable_page_major_kv_layout": (),
     "enable_pd_role_switch": (),
     "enable_pdmux": (),
@@ -46,19 +45,21 @@ GUARDED: dict[str, tuple[object, ...]] = {
     "encoder_only": (),
     "grpc_mode": (),
     "grpc_port": (),
+    "hicache_host_memory_mode": ("cache",),
     "inkling2_loop_num_passes": (),
     "is_embedding": (),
     "kv_canary": ("none",),
     "pp_size": (1,),
     "prefill_only_disable_kv_cache": (),
     "smg_grpc_mode": (),
-    "speculative_algorithm": (),
+    "speculative_adaptive": (),
     "strip_thinking_cache": (),
-    "tokenizer_worker_num": (1,),
     "training_free_loop": (),
     "uocr_doc_split": (),
     "use_ray": (),
 }
+_ALGORITHMS = ("EAGLE", "NEXTN", "EAGLE3", "NGRAM")
+WORKER_APP = "scr_sglang.api.worker:app"
 _KV_DTYPES = ("auto", "bf16", "bfloat16", "fp8_e4m3")
 
 
@@ -86,6 +87,14 @@ def causes(resolved: Mapping[str, Any], given: Collection[str]) -> Iterator[Caus
         yield Cause(f"{_flag(name)}, which is not in SGLang {tested}", "drop the flag")
     if (dtype := resolved.get("kv_cache_dtype", "auto")) not in _KV_DTYPES:
         yield Cause(f"--kv-cache-dtype {dtype}", "set it to bfloat16 or fp8_e4m3")
+    if (way := resolved.get("speculative_algorithm")) and way.upper() not in _ALGORITHMS:
+        yield Cause(f"--speculative-algorithm {way}", f"use one of {', '.join(_ALGORITHMS)}")
+    gathers = resolved.get("enable_dp_attention") or resolved.get("attn_dp_size", 1) > 1
+    if gathers and Settings.from_env().refresh != "off":  # A lone forward pass would hang.
+        yield Cause("--scr-refresh with DP attention", "drop the flag")
+    app = envs.SGLANG_HTTP_SERVER_APP_PATH
+    if resolved.get("tokenizer_worker_num", 1) > 1 and app.get() not in (app.default, WORKER_APP):
+        yield Cause("another app in the tokenizer workers", "unset SGLANG_HTTP_SERVER_APP_PATH")
     if envs.SGLANG_RUST_SERVER.get():
         yield Cause("the Rust server", "unset SGLANG_RUST_SERVER")
 

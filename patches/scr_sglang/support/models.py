@@ -10,7 +10,7 @@ from scr_sglang.support.refusal import Cause
 ATTENTION_BACKENDS = ("fa3", "fa4", "flashinfer", "trtllm_mha", "triton", "torch_native")
 MLA_BACKENDS = ("fa3", "flashinfer", "trtllm_mla", "triton")
 _HYBRIDS = ("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next")
-_STRATEGIES = ("extra_buffer", "no_buffer")
+_STRATEGIES = ("extra_buffer", "extra_buffer_lazy", "no_buffer")
 _REFUSED_ROPE_TYPES = ("dynamic", "longrope", "proportional")
 
 
@@ -40,6 +40,13 @@ def in_config(config: Any, flags: Mapping[str, Any]) -> Iterator[Cause]:
 
 
 def once_loaded(model_runner: Any) -> Iterator[Cause]:
+    recurrent = getattr(model_runner.req_to_token_pool, "mamba_pool", None)
+    if recurrent and model_runner.model_config.hf_text_config.model_type not in _HYBRIDS:
+        yield Cause(f"the recurrent layers of {type(model_runner.model).__name__}")
+    yield from _entries(model_runner)
+
+
+def _entries(model_runner: Any) -> Iterator[Cause]:
     from sglang.srt.mem_cache import memory_pool as pools
 
     from scr_sglang.rope import refused_ropes
@@ -48,8 +55,6 @@ def once_loaded(model_runner: Any) -> Iterator[Cause]:
     for name in refused_ropes(model_runner.model):
         yield Cause(f"the position embedding {name}")
     if getattr(model_runner.req_to_token_pool, "mamba_pool", None):
-        if model_runner.model_config.hf_text_config.model_type not in _HYBRIDS:
-            yield Cause(f"the recurrent layers of {model}")
         pool = getattr(pool, "full_kv_pool", pool)
     if type(pool) is pools.MLATokenToKVPool:
         from sglang.srt.models.deepseek_v2 import DeepseekV2AttentionMLA
@@ -63,6 +68,17 @@ def once_loaded(model_runner: Any) -> Iterator[Cause]:
             yield Cause(f"the KV layout {pool.kv_cache_layout}", "use the default, NHD")
         if pool.is_quantized_kv_cache:
             yield Cause("a block-scaled KV cache", "set --kv-cache-dtype bfloat16 or fp8_e4m3")
+
+
+def of_draft(draft_runner: Any) -> Iterator[Cause]:
+    """Its backend and its pool may be other than the target's."""
+    for cause in _entries(draft_runner):
+        yield Cause(f"{cause.what}, in the draft", "drop --speculative-algorithm")
+    accepted = MLA_BACKENDS if draft_runner.use_mla_backend else ATTENTION_BACKENDS
+    name = draft_runner.attn_backend.prefill_attention_backend_str
+    if name not in (*accepted, ATTENTION_BACKEND):
+        way_out = f"set --speculative-draft-attention-backend to one of {', '.join(accepted)}"
+        yield Cause(f"the draft's attention backend {name}", way_out)
 
 
 def _rope_types(parameters: Mapping[str, Any]) -> list[str | None]:

@@ -26,7 +26,7 @@ def set_up_relocation(scheduler: Any) -> None:
             f"give --max-total-tokens and --context-length at least {2 * room}",
         )
     probe = Probe(scheduler)
-    cache.entries.max_moves = MAX_MOVES[probe.dtype]
+    cache.entries.max_moves = MAX_MOVES[probe.pools[0].dtype]  # No answer depends on a draft.
     scratch = allocator.alloc(room).to(torch.int64)
     with torch.no_grad():
         rotation = prove_rotation(probe, scratch[:1])
@@ -42,7 +42,7 @@ def set_up_relocation(scheduler: Any) -> None:
         rotation,
         gaps,
         check.noise,
-        type(cache.entries.relocate).__name__,
+        type(cache.entries.relocators[0]).__name__,
         "replay the prefill graph" if cache.replays else "run eagerly",
     )
 

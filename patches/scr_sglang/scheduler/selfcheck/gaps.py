@@ -10,7 +10,7 @@ import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -35,12 +35,15 @@ _BLIND = 0.5  # With so wide a tolerance in the first layer, a wrong position co
 class _Result:
     keys: torch.Tensor  # [layers, tokens, elements], as are the values
     values: torch.Tensor
-    logits: torch.Tensor
+    outputs: list[torch.Tensor]
 
     def errors(self, expected: "_Result") -> torch.Tensor:
         """`[layers, keys and values, tokens]`."""
         pairs = (self.keys, expected.keys), (self.values, expected.values)
         return torch.stack([errors(*pair) for pair in pairs], dim=1)
+
+    def output_errors(self, expected: "_Result") -> list[float]:
+        return [float(errors(*pair)) for pair in zip(self.outputs, expected.outputs, strict=True)]
 
 
 class GapCheck:
@@ -58,11 +61,14 @@ class GapCheck:
         noise = pieces.errors(whole)
         self.noise = float(_typical(noise).max())
         depth = torch.arange(1, len(noise) + 1, device="cpu")[:, None]
-        floor = (probe.rounding * depth.clamp(max=4)).clamp(1e-3, 0.25)
+        floor = (probe.rounding[:, None] * depth.clamp(max=4)).clamp(1e-3, 0.25)
         self._tolerances = torch.maximum(floor, NOISE_MARGIN * _typical(noise))
         # Logits are a single token's, and that may be the noisiest.
-        worst = max(float(noise[-1].max()), float(errors(pieces.logits, whole.logits)))
-        self._logit_tolerance = max(float(floor.max()), NOISE_MARGIN * worst)
+        depths = accumulate(len(pool.layers) for pool in probe.pools)
+        self._output_tolerances = [
+            max(float(floor[:n].max()), NOISE_MARGIN * max(float(noise[n - 1].max()), error))
+            for n, error in zip(depths, pieces.output_errors(whole), strict=True)
+        ]
         if (first := float(self._tolerances[0].max())) > _BLIND:
             what = "two of SGLang's ordinary prefills are"
             raise SelfCheckError(self._name, what, first / NOISE_MARGIN, _BLIND / NOISE_MARGIN)
@@ -89,13 +95,15 @@ class GapCheck:
         """Each gap is a plain prefix hit, which passes none of the plugin's forward hooks."""
         for start, end in gaps:
             change = partial(self._hit_prefix, start) if start else None
-            with prefill(self._probe.scheduler, self._prompt[:end], change) as done:
+            following = int(self._prompt[end]) if end < PROMPT_TOKENS else 0
+            tokens = self._prompt[:end]
+            with prefill(self._probe.scheduler, tokens, change, following=following) as done:
                 targets = self._scratch[start:end]
                 self._cache.entries.relocate(Moves(done.slots[start:], targets, [end - start], [0]))
                 if self._states:
                     pool = self._probe.runner.req_to_token_pool.mamba_pool
                     pool.copy_from(done.req.kv.mamba_pool_idx.view(1), self._state)
-        return self._read(self._scratch, done.logits)
+        return self._read(self._scratch, done.outputs)
 
     def _hit_prefix(self, length: int, batch: Batch) -> None:
         batch.scr_splice = dataclasses.replace(self._reuse(batch, [Span(0, 0, length)]), gaps=())
@@ -112,7 +120,7 @@ class GapCheck:
             batch.scr_splice = dataclasses.replace(self._reuse(batch, spans), replay=replay)
 
         with prefill(self._probe.scheduler, self._prompt, change) as done:
-            return self._read(done.slots, done.logits), done.replayed
+            return self._read(done.slots, done.outputs), done.replayed
 
     def _reuse(self, batch: Batch, spans: Sequence[Span]) -> Splice:
         """Take `spans` from the scratch slots, and go on from the state that was kept."""
@@ -126,19 +134,20 @@ class GapCheck:
         before = [self._cache.entries.transfer(spans, sources, targets)]
         return dataclasses.replace(cut(batch, [spans]), before=before)
 
-    def _read(self, slots: torch.Tensor, logits: torch.Tensor) -> _Result:
-        return _Result(read(self._probe.keys, slots), read(self._probe.values, slots), logits)
+    def _read(self, slots: torch.Tensor, outputs: list[torch.Tensor]) -> _Result:
+        return _Result(read(self._probe.keys, slots), read(self._probe.values, slots), outputs)
 
     def _compare(self, result: _Result) -> float:
         found = _typical(result.errors(self._expected))
         for layer, part in (found > self._tolerances).nonzero().tolist():
-            what = f"layer {self._probe.layers[layer]}'s {('keys', 'values')[part]} are"
+            what = f"{self._probe.names[layer]}'s {('keys', 'values')[part]} are"
             tolerance = float(self._tolerances[layer, part])
             raise SelfCheckError(self._name, what, float(found[layer, part]), tolerance)
-        error = float(errors(result.logits, self._expected.logits))
-        if error > self._logit_tolerance:
-            raise SelfCheckError(self._name, "the logits are", error, self._logit_tolerance)
-        return max(error, float(found.max()))
+        outputs, names = result.output_errors(self._expected), ("the logits", "the draft's outputs")
+        for name, error, tolerance in zip(names, outputs, self._output_tolerances, strict=False):
+            if error > tolerance:
+                raise SelfCheckError(self._name, f"{name} are", error, tolerance)
+        return max(*outputs, float(found.max()))
 
 
 def _typical(by_token: torch.Tensor) -> torch.Tensor:

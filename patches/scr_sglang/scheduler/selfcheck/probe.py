@@ -5,9 +5,11 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.utils.rnn import pad_sequence
 
 from scr.plan import MAX_MOVES
 from scr.spans import Tokens
+from scr_sglang.forward.draft import draft_runner
 from scr_sglang.memory.cache import cache_of
 from scr_sglang.seams import Runner
 from scr_sglang.support import UnsupportedError
@@ -26,14 +28,11 @@ class SelfCheckError(RuntimeError):
         )
 
 
-class Probe:
+class Pool:
     """Per attention layer, `keys` is the part of an entry that may turn and `values` the rest."""
 
-    def __init__(self, scheduler: Any) -> None:
-        self.scheduler = scheduler
-        self.cache = cache_of(scheduler)
-        self.runner: Runner = scheduler.tp_worker.model_runner
-        pool = self.runner.token_to_kv_pool
+    def __init__(self, runner: Runner) -> None:
+        self.runner, pool = runner, runner.token_to_kv_pool
         self.layers = list(getattr(pool, "full_attention_layer_id_mapping", ())) or list(
             range(pool.start_layer, pool.start_layer + pool.layer_num)
         )
@@ -49,7 +48,26 @@ class Probe:
             way_out = "set --kv-cache-dtype auto or fp8_e4m3"
             raise UnsupportedError(f"a {self.dtype} KV cache", way_out)
         eps = torch.finfo(entries[0].dtype).eps
-        self.rounding: float = max(eps, 4 * torch.finfo(self.runner.dtype).eps)
+        self.rounding: float = max(eps, 4 * torch.finfo(runner.dtype).eps)
+
+
+class Probe:
+    """The target's layers, followed by a draft's."""
+
+    def __init__(self, scheduler: Any) -> None:
+        self.scheduler = scheduler
+        self.cache = cache_of(scheduler)
+        self.runner: Runner = scheduler.tp_worker.model_runner
+        self.pools = [Pool(runner) for runner in (self.runner, draft_runner(scheduler)) if runner]
+        self.keys = [buffer for pool in self.pools for buffer in pool.keys]
+        self.values = [buffer for pool in self.pools for buffer in pool.values]
+        self.names = [
+            f"{whose}layer {layer}"
+            for whose, pool in zip(("", "the draft's "), self.pools, strict=False)
+            for layer in pool.layers
+        ]
+        roundings = [pool.rounding for pool in self.pools for _ in pool.layers]
+        self.rounding = torch.tensor(roundings, device="cpu")
 
     def prompt(self, length: int) -> Tokens:
         vocabulary = self.scheduler.model_config.vocab_size
@@ -62,9 +80,9 @@ class Probe:
 
 
 def read(buffers: Sequence[torch.Tensor], slots: torch.Tensor) -> torch.Tensor:
-    """`[layers, slots, elements]`, in float32 on the host."""
+    """`[layers, slots, elements]`, in float32 on the host. Zeros pad the narrower layers."""
     layers = [_bytes(buffer)[slots].view(buffer.dtype).float().flatten(1) for buffer in buffers]
-    return torch.stack(layers).cpu()
+    return pad_sequence([layer.T for layer in layers], batch_first=True).mT.cpu()
 
 
 def errors(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:

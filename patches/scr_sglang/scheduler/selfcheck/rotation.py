@@ -4,6 +4,7 @@ So its entries at position 1, relocated far away, must be what the model compute
 """
 
 from collections.abc import Callable
+from itertools import islice
 
 import numpy as np
 import torch
@@ -21,7 +22,7 @@ _FAR = 20_011
 
 
 def prove_rotation(probe: Probe, scratch: torch.Tensor) -> float:
-    """Give the cache its relocator. Returns the largest error."""
+    """Give the cache its relocators. Returns the largest error."""
     scheduler, token = probe.scheduler, probe.prompt(1)
     far = min(_FAR, scheduler.model_config.context_len - 1)
     with prefill(scheduler, token, _at(far)) as done:
@@ -34,16 +35,18 @@ def prove_rotation(probe: Probe, scratch: torch.Tensor) -> float:
         tolerances = probe.rounding + far * 2.0**-22 + 1e-5 + NOISE_MARGIN * noise
 
         def move(ropes: list[Rope]) -> torch.Tensor:
-            layers = KVLayers(probe.keys, probe.values, ropes)
-            triton_runs = layers.device.type == "cuda" or knobs.runtime.interpret
-            probe.cache.entries.relocate = (TritonRelocator if triton_runs else TorchRelocator)(
-                layers
-            )
-            probe.cache.entries.relocate(Moves(done.slots, scratch, [1], [far - 1]))
+            entries, rest = probe.cache.entries, iter(ropes)
+            entries.relocators = [
+                _relocator(KVLayers(pool.keys, pool.values, list(islice(rest, len(pool.keys)))))
+                for pool in probe.pools
+            ]
+            entries.relocate(Moves(done.slots, scratch, [1], [far - 1]))
             return errors(read(probe.keys, scratch), keys).flatten()
 
-        declared = layer_ropes(probe.runner.model)
-        ropes = [declared.get(layer, Rope()) for layer in probe.layers]
+        ropes = []
+        for pool in probe.pools:
+            declared = layer_ropes(pool.runner.model)
+            ropes += [declared.get(layer, Rope()) for layer in pool.layers]
         found = move(ropes)
         # Some models build a rotary module for layers that do not use it.
         unturned = errors(read(probe.keys, done.slots), keys).flatten()
@@ -54,11 +57,16 @@ def prove_rotation(probe: Probe, scratch: torch.Tensor) -> float:
         model = type(probe.runner.model).__name__
         raise UnsupportedError(f"{model}, whose values depend on absolute positions")
     for layer, error, tolerance in zip(
-        probe.layers, found.tolist(), tolerances.tolist(), strict=True
+        probe.names, found.tolist(), tolerances.tolist(), strict=True
     ):
         if error > tolerance:
-            raise SelfCheckError("rotation", f"layer {layer}'s keys are", error, tolerance)
+            raise SelfCheckError("rotation", f"{layer}'s keys are", error, tolerance)
     return float(found.max())
+
+
+def _relocator(layers: KVLayers) -> Callable[[Moves], None]:
+    triton_runs = layers.device.type == "cuda" or knobs.runtime.interpret
+    return (TritonRelocator if triton_runs else TorchRelocator)(layers)
 
 
 def _at(position: int) -> Callable[[Batch], None]:

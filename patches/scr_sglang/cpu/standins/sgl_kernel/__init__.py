@@ -12,9 +12,13 @@ from typing import Any, NoReturn
 
 import torch
 
-from scr_sglang.cpu import linear_attention
+from scr_sglang.cpu import linear_attention, speculation
 
-_KERNELS = {name: value for name, value in vars(linear_attention).items() if name.endswith("_cpu")}
+_KERNELS = {
+    name: value
+    for name, value in (vars(linear_attention) | vars(speculation)).items()
+    if name.endswith(("_cpu", "_tree_mask"))
+}
 
 
 def __getattr__(name: str) -> Callable[..., Any]:

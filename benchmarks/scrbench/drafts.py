@@ -1,0 +1,68 @@
+"""Tiny random draft models, and targets whose tokens they often guess."""
+
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file, save_file
+
+ALGORITHMS = ("NEXTN", "EAGLE", "EAGLE3", "NGRAM")
+COMMON_TOKENS = (1000, 1001)
+
+
+def build(algorithm: str, base: Path, folder: Path, branches: int = 1) -> tuple[Path, list[object]]:
+    """A target made from `base`, and the flags that make the server speculate for it.
+
+    The target answers mostly with `COMMON_TOKENS`. So does a draft, which shares its head, and
+    is right half of the time. NEXTN takes a Qwen3.5, and the EAGLEs a Llama.
+    """
+    torch.manual_seed(0)
+    target = Path(shutil.copytree(base, folder / "target"))
+    weights, config = load_file(base / "model.safetensors"), _config(base)
+    head, width = weights["lm_head.weight"], config["hidden_size"]
+    head[list(COMMON_TOKENS)] = torch.tensor([[20], [-20]]) * head[COMMON_TOKENS[0]]
+    last = f"model.layers.{config['num_hidden_layers'] - 1}."
+    layer = {
+        name.removeprefix(last): _like(weight)
+        for name, weight in weights.items()
+        if name.startswith(last)
+    }
+    flags: list[object] = ["--speculative-algorithm", algorithm]
+    flags += ["--speculative-num-draft-tokens", 3 + branches]
+    if algorithm == "NGRAM":
+        flags += ["--speculative-ngram-max-bfs-breadth", branches]
+    else:
+        flags += ["--speculative-num-steps", 3, "--speculative-eagle-topk", branches]
+
+    own = {f"layers.0.{name}": weight for name, weight in layer.items()}
+    own["fc.weight"] = 0.1 * torch.randn(width, 2 * width)
+    if algorithm == "NEXTN":
+        norms = ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")
+        own |= {f"{name}.weight": torch.zeros(width) for name in norms}
+        weights |= {f"mtp.{name}": weight for name, weight in own.items()}
+    elif algorithm != "NGRAM":
+        # A base of its own, so that the target's frequencies would move its keys wrongly.
+        config |= {"num_hidden_layers": 1, "architectures": ["LlamaForCausalLMEagle"]}
+        config["rope_parameters"] = {"rope_type": "default", "rope_theta": 500.0}
+        if algorithm == "EAGLE3":
+            config["architectures"] = ["LlamaForCausalLMEagle3"]
+            config["draft_vocab_size"] = None
+            config["eagle_config"] = {"eagle_aux_hidden_state_layer_ids": [0, 1]}
+            for name in (f"layers.0.self_attn.{part}_proj.weight" for part in "qkv"):
+                own[name] = torch.cat([own[name], _like(own[name])], dim=1)
+        draft = Path(shutil.copytree(base, folder / "draft"))
+        save_file(own, draft / "model.safetensors")
+        (draft / "config.json").write_text(json.dumps(config))
+        flags += ["--speculative-draft-model-path", draft]
+    save_file(weights, target / "model.safetensors", {"format": "pt"})
+    return target, flags
+
+
+def _config(model: Path) -> dict[str, Any]:
+    return dict(json.loads((model / "config.json").read_bytes()))
+
+
+def _like(weight: torch.Tensor) -> torch.Tensor:
+    return weight.clone() if weight.ndim == 1 else 0.1 * torch.randn_like(weight)

@@ -1,0 +1,31 @@
+"""The draft model of EAGLE and MTP. Its pool has the target's slot numbers, and moves with it.
+
+It prefills right after the target, over the same gaps. At each position it reads the target's
+hidden state and the token that follows.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from scr_sglang.forward.run import current, running
+from scr_sglang.seams import Runner
+
+
+def draft_runner(scheduler: Any) -> Runner | None:
+    if not scheduler.spec_algorithm.is_eagle():
+        return None
+    runner: Runner = scheduler.draft_worker.draft_worker.draft_runner
+    return runner
+
+
+def prefill(original: Callable[..., Any], worker: Any, batch: Any, *args: Any, **kw: Any) -> Any:
+    if (splice := vars(batch).pop("scr_splice", None)) is None:
+        return original(worker, batch, *args, **kw)
+    # The draft's own prefill graph has not been proved with gaps.
+    with running(dataclasses.replace(splice, replay=False), worker.draft_runner, draft=True):
+        return original(worker, batch, *args, **kw)
+
+
+def never_in_two_passes(result: bool, *_: Any, **__: Any) -> bool:
+    return result and current.get() is None
