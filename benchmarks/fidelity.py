@@ -16,7 +16,7 @@ from rich.table import Table
 
 from scr.config import DEFAULT_MODEL, PAPER, InvalidInputError, Options
 from scr.replay.render import Renderer
-from scrbench import results
+from scrbench import decisions, results, server
 from scrbench.client import Client, RequestError
 from scrbench.fidelity_models import UNROTATED, Local, Outcome, Remote
 from scrbench.fidelity_tasks import Case, Tasks, from_trace
@@ -25,8 +25,8 @@ Arms = dict[str, dict[str, Any]]
 Summary = dict[str, dict[str, dict[str, Any]]]  # By task, arm and measure.
 
 ARMS: Arms = {"exact": {"exact": True}, "paper": dict(PAPER), "default": {}}
-SWEEP = ["repair_tokens=0", "repair_tokens=32", "repair_tokens=96", "max_spans=1"]
-TASKS = ["needle", "changed", "deleted", "chain"]
+SWEEP = ["repair_tokens=48,mention_tokens=0", "repair_tokens=0", "repair_tokens=96", "max_spans=1"]
+TASKS = ["needle", "changed", "deleted", "many", "chain"]
 
 
 def parse_arm(text: str) -> dict[str, int]:
@@ -139,12 +139,50 @@ def cases_of(args: argparse.Namespace, renderer: Renderer) -> dict[str, list[Cas
     return {"trace": [replies[reply][n] for reply, n in picked]}
 
 
+def decide(
+    args: argparse.Namespace, client: Client, name: str, arms: Arms, console: Console
+) -> None:
+    rows: dict[str, list[dict[str, dict[str, float]]]] = {}
+    cases = list(decisions.decisions(Renderer(name), args.seed, tuning=args.decisions == "tuning"))
+    for case in track(cases, "decisions", console=console, transient=True):
+        rows.setdefault(case.kind, []).extend(decisions.measure(client, case, arms))
+    caption = (
+        f"share of the effect (tokens computed); edits of at least {decisions.MIN_EFFECT} nats"
+    )
+    out = Table("task (edits counted)", "nats", *arms, box=box.SIMPLE, caption=caption)
+    for kind, own in rows.items():
+        total = {
+            (arm, field): sum(row[arm][field] for row in own)
+            for arm in arms
+            for field in ("effect", "computed")
+        }
+        whole, edits = total["exact", "effect"], sum(len(c.edits) for c in cases if c.kind == kind)
+        cells = [
+            f"{total[arm, 'effect'] / whole:.2f} ({total[arm, 'computed'] / len(own):.0f})"
+            for arm in (arms if own else ())
+        ]
+        out.add_row(
+            f"{kind} ({len(own)} of {edits})", f"{whole / len(own):.1f}" if own else "", *cells
+        )
+    console.print(out)
+    results.write(Path(f"{args.out}.json"), model=name, arms=arms, decisions=rows)
+    console.print(f"Wrote {args.out}.json.")
+
+
 def measure(args: argparse.Namespace, console: Console) -> None:
-    arms = {**ARMS, **{text: parse_arm(text) for text in args.sweep}}
+    sweep = (
+        (["mention_tokens=0"] if args.decisions else SWEEP) if args.sweep is None else args.sweep
+    )
+    arms = {**ARMS, **{text: parse_arm(text) for text in sweep}}
     client = Client(args.url) if args.url else None
     if client and "scr" not in client.info():
         raise InvalidInputError(f"{args.url} does not serve with Suffix Cache Reuse")
     name = args.model or (client.info()["model_path"] if client else DEFAULT_MODEL)
+    if args.decisions and client:
+        return decide(args, client, name, arms, console)
+    if args.decisions:
+        with server.running(["--model-path", name, "--max-total-tokens", 4096]) as started:
+            return decide(args, Client(started.url), name, arms, console)
     tasks = cases_of(args, Renderer(name))
     model = Remote(client) if client else Local(name)
     if client is None:  # No server can be asked to do this.
@@ -171,11 +209,18 @@ def main() -> None:
     add("--model", help=f"run it in Transformers (default {DEFAULT_MODEL})")
     add("--url", help="ask this running `scr serve` instead")
     add("--tasks", nargs="+", choices=TASKS, default=TASKS)
+    add(
+        "--decisions",
+        nargs="?",
+        const="held-out",
+        choices=["held-out", "tuning"],
+        help="instead of the tasks, on a server: how much of an edit's effect reaches the answer",
+    )
     add("--trace", metavar="FILE", help="instead of the tasks, prune tool results in these chats")
     add("--sessions", choices=["all", "even", "odd"], default="all", help="to hold half out")
     add("--max-tokens", type=int, default=1000, help="longest prompt made from a trace")
     add("--cases", type=int, default=16, help="per task; an eighth as many chains (default 16)")
-    add("--sweep", nargs="*", default=SWEEP, metavar="OPTION=N,...", help="more arms")
+    add("--sweep", nargs="*", metavar="OPTION=N,...", help="more arms")
     add("--seed", type=int, default=0)
     add("--out", type=Path, default=Path("results/fidelity"), help="writes OUT.json and OUT.png")
     args = parser.parse_args()
@@ -184,7 +229,7 @@ def main() -> None:
     console = Console(markup=False, highlight=False, width=None if sys.stdout.isatty() else 190)
     try:
         measure(args, console)
-    except (InvalidInputError, RequestError, httpx.HTTPError, OSError) as error:
+    except (InvalidInputError, RequestError, server.StartError, httpx.HTTPError, OSError) as error:
         sys.exit(f"fidelity: {error}")
 
 

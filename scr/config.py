@@ -42,7 +42,14 @@ class Settings(BaseModel):
         default=48,
         ge=0,
         le=MAX_REPAIR_TOKENS,
-        description="tokens recomputed at the start of each span that follows a change",
+        description="tokens recomputed at the start of each span that follows a change; "
+        "unless it is set, small and many changes get fewer",
+    )
+    mention_tokens: int = Field(
+        default=96,
+        ge=0,
+        le=MAX_REPAIR_TOKENS,
+        description="most tokens recomputed where later text mentions what an edit changed",
     )
     tail_tokens: int = Field(
         default=16,
@@ -98,6 +105,10 @@ class Settings(BaseModel):
         default=False, description="log one line of counts per request, with no prompt text"
     )
 
+    @property
+    def sizes_repair(self) -> bool:
+        return "repair_tokens" not in self.model_fields_set
+
     @classmethod
     def from_env(cls, environ: Mapping[str, str] = os.environ) -> Self:
         given = {name: environ.get(env_name(name)) for name in cls.model_fields}
@@ -112,7 +123,13 @@ class Settings(BaseModel):
 
 
 # The rule of "Context Language Models": six spans, each with its last 16 tokens recomputed.
-PAPER = {"max_spans": 6, "repair_tokens": 0, "span_end_tokens": 16, "tail_tokens": 1}
+PAPER = {
+    "max_spans": 6,
+    "repair_tokens": 0,
+    "mention_tokens": 0,
+    "span_end_tokens": 16,
+    "tail_tokens": 1,
+}
 
 
 class Options(BaseModel):
@@ -123,6 +140,7 @@ class Options(BaseModel):
     exact: bool = False
     max_spans: int | None = Field(default=None, ge=0, le=MAX_SPANS)
     repair_tokens: int | None = Field(default=None, ge=0, le=MAX_REPAIR_TOKENS)
+    mention_tokens: int | None = Field(default=None, ge=0, le=MAX_REPAIR_TOKENS)
     span_end_tokens: int | None = Field(default=None, ge=0, le=MAX_REPAIR_TOKENS)
     tail_tokens: int | None = Field(default=None, ge=1, le=MAX_REPAIR_TOKENS)
 

@@ -8,11 +8,12 @@ from itertools import islice
 import numpy as np
 from numpy.typing import NDArray
 
+from scr import repair
 from scr.config import MAX_SPANS, Settings
 from scr.records import Match, Snapshot
 from scr.report import Reason, Report
 from scr.slots import NO_PAGES
-from scr.spans import Span
+from scr.spans import Span, total_length
 
 # Every move rounds the keys again. By KV dtype: the moves after which a token is recomputed.
 MAX_MOVES = {"float32": 10_000, "float16": 128, "bfloat16": 16, "float8_e4m3fn": 2}
@@ -45,6 +46,7 @@ class Plan:
     exact_len: int = NOWHERE  # The request's entries from here on will be approximate.
     snapshot: Snapshot | None = None  # The state that a hybrid continues from, at `start`.
     stops: tuple[int, ...] = ()  # Where a hybrid's prefill pauses for a snapshot.
+    mention_tokens: int = 0
 
     @property
     def start(self) -> int:
@@ -59,6 +61,7 @@ class Plan:
     def report(self, prompt_len: int, prefix_len: int) -> Report:
         approximate = max(prompt_len - self.exact_len, 0)
         report = Report(prompt_len, prefix_len, self.spans, self.reason, approximate)
+        report = dataclasses.replace(report, mention_tokens=self.mention_tokens)
         if (state := self.snapshot) is None:
             return report
         seen = state.position if state.kind == "checkpoint" else None
@@ -71,6 +74,22 @@ def shortest_run(settings: Settings) -> int:
 
 
 def make_plan(match: Match, bounds: Bounds, settings: Settings) -> Plan:
+    plan = _plan_spans(match, bounds, settings)
+    edited = [span for span in plan.spans if span.end > match.common]
+    if not edited:
+        return plan
+    unchanged = plan.spans[: -len(edited)]
+    splits = settings.max_spans - sum(span.shift != 0 for span in edited)
+    kept = repair.without_mentions(match, edited, splits, settings)
+    exact_len = plan.exact_len
+    if exact_len == edited[0].target and not (plan.snapshot and unchanged):
+        exact_len = kept[0].target
+    repaired = total_length(edited) - total_length(kept)
+    spans = (*unchanged, *kept)
+    return dataclasses.replace(plan, spans=spans, exact_len=exact_len, mention_tokens=repaired)
+
+
+def _plan_spans(match: Match, bounds: Bounds, settings: Settings) -> Plan:
     plan = _choose(match, bounds, settings, len(match.record.tokens))
     if not bounds.hybrid or not plan.spans:
         return plan
@@ -197,10 +216,10 @@ def _candidates(match: Match, bounds: Bounds, settings: Settings, limit: int) ->
     end = min(limit, bounds.prompt_len - settings.tail_tokens)
     trimmed = [
         run.clip(
-            max(run.target + settings.repair_tokens, bounds.prefix_len),
+            max(run.target + window, bounds.prefix_len),
             min(run.end - settings.span_end_tokens, end),
         )
-        for run in match.runs
+        for run, window in zip(match.runs, repair.windows(match, settings), strict=True)
     ]
     spans = [unchanged] if unchanged.length >= _shortest_unchanged(bounds, settings) else []
     return spans + [span for span in trimmed if span.length >= settings.min_span_tokens]

@@ -36,6 +36,7 @@ class Report:
     approximate_tokens: int = 0
     state: State | None = None
     state_tokens: int | None = None  # Of the source, that a checkpoint has seen.
+    mention_tokens: int = 0  # Of those computed: where surviving text mentions a change.
 
     @property
     def reused_tokens(self) -> int:
@@ -56,6 +57,7 @@ class Report:
             ],
             "reason": None if self.reason is None else self.reason.value,
             "approximate_tokens": self.approximate_tokens,
+            "mention_tokens": self.mention_tokens,
             "state": self.state,
             **({} if self.state_tokens is None else {"state_tokens": self.state_tokens}),
         }
@@ -70,4 +72,5 @@ class Report:
             value["approximate_tokens"],
             value["state"],
             value.get("state_tokens"),
+            value.get("mention_tokens", 0),
         )

@@ -61,6 +61,12 @@ class PageLedger:
         self.pinned -= int(np.count_nonzero(self._pins[pages] == 0))
         self._collect(pages)
 
+    def hand_over(self, pages: Pages) -> None:
+        """The opposite of `adopt`: a request takes pages that only it has pinned."""
+        self._pins[pages] = 0
+        self.pinned -= len(pages)
+        self._forget(pages)
+
     def all_pinned(self, pages: Pages) -> bool:
         return bool(self._pins[pages].all())
 
@@ -83,7 +89,10 @@ class PageLedger:
     def _collect(self, pages: Pages) -> None:
         unowned = pages[(self._records[pages] == 0) & (self._pins[pages] == 0)]
         if len(unowned):
-            self._numbers[self._held - len(unowned) : self._held] = unowned
-            self._held -= len(unowned)
-            self.contents[unowned] = 0
+            self._forget(unowned)
             self._free(unowned)
+
+    def _forget(self, pages: Pages) -> None:
+        self._numbers[self._held - len(pages) : self._held] = pages
+        self._held -= len(pages)
+        self.contents[pages] = 0

@@ -159,17 +159,18 @@ class SessionStore:
 
     def heal(self, record: Record, end: int) -> None:
         """The tree takes over the record's first `end` tokens, a whole number of pages."""
-        session = self._owners[record]
-        if end + self._page_size > record.length:  # What is left would not fill a page.
-            tokens, following = record.tokens[:end], record.start(end + 1)[end:].tolist()
-            self.forget(record)
-            self.keep(session, tokens, record.prompt_len, following=next(iter(following), None))
-            return
         taken = max(end - record.base, 0) // self._page_size
         self.pages.keep_only(record, taken, len(record.pages))
         record.moves[:end] = record.ages[:end] = 0
         record.base, record.exact_len = max(record.base, end), max(record.exact_len, end)
-        session.version += 1
+        self._owners[record].version += 1
+
+    def healed(self, record: Record, end: int) -> None:
+        """The tree has all that it will take of the record. The little after `end` is given up."""
+        session, following = self._owners[record], record.start(end + 1)[end:].tolist()
+        self.forget(record)
+        tokens, prompt_len = record.tokens[:end], record.prompt_len
+        self.keep(session, tokens, prompt_len, following=next(iter(following), None))
 
     def _set_spare(self, record: Record, spare: bool, after: int) -> None:
         record.superseded = spare

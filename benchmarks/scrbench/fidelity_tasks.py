@@ -76,6 +76,7 @@ class Tasks:
             "needle": self.needle,
             "changed": self.changed_fact,
             "deleted": self.deleted_fact,
+            "many": self.many,
             "chain": self.chain,
         }
 
@@ -98,6 +99,14 @@ class Tasks:
         rest = [self.step("That code opens the store room from today on."), self.step()]
         secret = exchange(f"The code of the store room is {code}.")
         return self._case([secret, *rest], [self.step(removed=True), *rest], code)
+
+    def many(self, edits: int = 16) -> Case:
+        """A remark is dropped before every step, as a chat template drops old reasoning."""
+        code = self._code()
+        steps = [self.step() for _ in range(edits)]
+        steps[edits // 2] = self.step(f"The code of the store room is {code}.")
+        remarks = [exchange(f"{self._sentence()} {self._sentence()}") for _ in steps]
+        return self._case([a + b for a, b in zip(remarks, steps, strict=True)], steps, code)
 
     def chain(self, edits: int = 50) -> Case:
         """A status note at the start is rewritten every turn, so the rest outlives them all."""

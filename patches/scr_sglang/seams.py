@@ -45,6 +45,7 @@ class Req(Protocol):
     cached_tokens_device: int
     customized_info: dict[str, Any] | None
     scr_turn: object
+    scr_inherited: torch.Tensor  # A refresh's slots after the tree's, from its earlier chunks.
 
     def finished(self) -> bool: ...
     def needs_host_load_back(self) -> bool: ...

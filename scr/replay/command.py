@@ -30,6 +30,7 @@ _SETTINGS = (
     "max_spans",
     "min_span_tokens",
     "repair_tokens",
+    "mention_tokens",
     "tail_tokens",
     "span_end_tokens",
     "max_staleness",

@@ -30,9 +30,19 @@ class Request:
     relocated: bool = False
 
 
+def copy(pages, source, target, ledger):
+    new = ledger.adopt(len(pages))
+    target |= {to: source[page] for page, to in zip(pages.tolist(), new.tolist(), strict=True)}
+    return new
+
+
 class Ownership(RuleBasedStateMachine):
-    @initialize(size=st.sampled_from([1, 4, 16]), fraction=st.sampled_from([0, 0.02, 1]))
-    def start(self, size, fraction):
+    @initialize(
+        size=st.sampled_from([1, 4, 16]),
+        fraction=st.sampled_from([0, 0.02, 1]),
+        host_tokens=st.sampled_from([0, 160, 3200]),
+    )
+    def start(self, size, fraction, host_tokens):
         self.size, self.now = size, 0
         self.settings = Settings(
             min_span_tokens=4,
@@ -47,14 +57,30 @@ class Ownership(RuleBasedStateMachine):
         self.ledger = PageLedger(CAPACITY, self.free)
         self.store = SessionStore(self.settings, self.ledger, size)
         self.running, self.sessions = [], []
+        self.parked, self.device_is_full = {}, False  # As `contents`, on the host.
+        self.host = PageLedger(host_tokens // size, lambda gone: [*map(self.parked.pop, gone)])
+        if host_tokens:
+            self.parking = self.store.add_host(self.store.pages, self.host, self)
+
+    def to_host(self, pages, *, spare):
+        def short():
+            return len(pages) - self.host.capacity + len(self.parked)
+
+        self.parking.copies.evict(short(), before=0 if spare else math.inf)
+        return None if short() > 0 else copy(pages, self.contents, self.parked, self.host)
+
+    def to_device(self, pages):
+        self.store.pages.evict(len(pages))
+        return None if self.device_is_full else copy(pages, self.parked, self.contents, self.ledger)
 
     def free(self, pages):
         for page in pages.tolist():
             del self.contents[page]
 
-    def read(self, session, pages):
-        assert all(self.contents[page][0] is session for page in pages.tolist())
-        return [token for page in pages.tolist() for token in self.contents[page][1]]
+    def read(self, session, pages, tier=None):
+        found = [(tier or self.contents)[page] for page in pages.tolist()]
+        assert all(owner is session for owner, _ in found)
+        return [token for _, tokens in found for token in tokens]
 
     @rule(name=st.sampled_from("aaaabcd"), seed=st.integers(0, 999), fresh=st.integers(0, 9))
     def admit(self, name, seed, fresh):
@@ -72,8 +98,8 @@ class Ownership(RuleBasedStateMachine):
             return Bounds(len(tokens), prefix, len(tokens) - 1, match.record.base, 5)
 
         choice = choose(session.records.candidates(tokens, 6), tokens, bounds, self.settings, {})
-        lease = None
-        if choice.plan.spans:
+        lease, self.device_is_full = None, seed % 7 == 0
+        if choice.plan.spans and self.store.restore(choice.match.record):
             lease = Lease.take(self.ledger, choice.match, choice.plan, choice.bounds.prefix_len)
         self.running.append(Request(session, tokens, choice.match, lease))
 
@@ -122,9 +148,10 @@ class Ownership(RuleBasedStateMachine):
     @rule(pages=st.integers(1, 40))
     def heal(self, pages):
         record = next(iter(self.store.approximate))
-        if not record.evicted:
+        if record.on_device == record.length:
             whole = len(record.tokens) // self.size * self.size
-            self.store.heal(record, min(record.base + pages * self.size, whole))
+            end = min(record.base + pages * self.size, whole)
+            (self.store.heal if end < whole else self.store.healed)(record, end)
 
     @rule(event=st.sampled_from(["a", "b", "flush", "pause"]))
     def interfere(self, event):
@@ -133,7 +160,7 @@ class Ownership(RuleBasedStateMachine):
 
     @invariant()
     def pages_are_counted_and_intact(self):
-        pinned, listed = set(), set()
+        pinned, listed, parked = set(), set(), set()
         for request in self.running:
             if lease := request.lease:
                 pinned |= {*lease.borrowed.tolist(), *lease.sources.tolist()}
@@ -144,8 +171,16 @@ class Ownership(RuleBasedStateMachine):
             assert not (session.closed and session.records)
             for record in session.records:
                 listed |= set(record.pages.tolist())
-                held = record.tokens[record.base : record.held].tolist()
+                held = record.tokens[record.base : record.on_device].tolist()
                 assert self.read(session, record.pages) == held
+                if record.parked:
+                    parked |= set(record.parked.pages.tolist())
+                    held = record.tokens[record.base : record.held].tolist()
+                    assert self.read(session, record.parked.pages, self.parked) == held
+        assert set(self.parked) == parked
+        assert (self.host.pinned, self.host.idle) == (0, len(parked))
+        copies = self.host.contents[self.host.contents > 0].tolist()
+        assert len(set(copies)) == len(copies)  # What records share is parked once.
         assert self.store.tokens == sum(r.length for s in self.sessions for r in s.records)
         assert set(self.contents) == pinned | listed
         assert (self.ledger.pinned, self.ledger.idle) == (len(pinned), len(listed - pinned))

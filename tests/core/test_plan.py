@@ -69,6 +69,7 @@ def test_equals_the_token_by_token_reference(seed):
         max_spans=pick(5),
         min_span_tokens=pick(2, 30),
         repair_tokens=pick(20),
+        mention_tokens=0,
         tail_tokens=pick(1, 40),
         span_end_tokens=pick(10),
     )
@@ -92,7 +93,7 @@ def test_repair_window_and_tail():
 
 def test_text_that_stays_in_place_does_not_count_against_k():
     same_length = [*OLD[:100], 7, *OLD[101:]]
-    assert plan(record_of(OLD), same_length, 100, max_spans=0).spans == (Span(149, 149, 335),)
+    assert plan(record_of(OLD), same_length, 100, max_spans=0).spans == (Span(127, 127, 357),)
 
 
 def test_an_append_needs_no_repair_or_tail():

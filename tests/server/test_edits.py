@@ -10,9 +10,22 @@ REPAIR, TAIL = Settings().repair_tokens, Settings().tail_tokens
 
 
 def assert_reused(report, new_tokens, windows):
-    """Only the new text, the repair windows and the tail were computed."""
+    """Only the new text, the repairs and the tail were computed."""
     assert report.spans
-    assert report.computed_tokens <= new_tokens + windows * REPAIR + TAIL
+    assert report.computed_tokens - report.mention_tokens <= new_tokens + windows * REPAIR + TAIL
+
+
+@pytest.mark.release
+def test_later_mentions_are_computed_in_the_same_pass(tiny):
+    old = list(range(5000, 5600))
+    old[300], old[450] = old[100], 9000
+    new = [*old[:100], 9000, 9001, *old[101:]]
+    for options, gaps in (({}, [301, 451]), ({"mention_tokens": 30}, [451])):
+        session = tiny.session(cache_salt=str(gaps), scr=options)
+        session.send(old)
+        report = session.send(new)
+        assert [span.end for span in report.spans[:-1]] == gaps
+        assert report.mention_tokens == 24 * len(gaps)
 
 
 @pytest.mark.parametrize(("removed", "added"), [(90, 0), (90, 20), (20, 90), (0, 90)])

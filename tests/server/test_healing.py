@@ -66,6 +66,36 @@ def test_a_request_waits_for_one_chunk_and_the_refresh_goes_on(refreshing, edito
     assert 1100 - edit.spans[0].target - 16 < refreshed <= 1100 - edit.spans[0].target
 
 
+@pytest.mark.parametrize(
+    "setup",
+    [
+        pytest.param("extra_buffer --page-size 16", marks=pytest.mark.release),
+        pytest.param("no_buffer --disable-overlap-schedule", marks=pytest.mark.slow),
+    ],
+)
+def test_a_hybrid_is_exact_after_a_pause_that_was_interrupted_at_every_chunk(lab, editor, setup):
+    flags = ["--scr-refresh", "idle", "--scr-refresh-chunk-tokens", CHUNK, "--enable-metrics"]
+    flags += ["--max-running-requests", 2, "--mamba-radix-cache-strategy", *setup.split()]
+    env = {"TEST_PATCH": "support.faults:refresh_waits_for_a_request"}
+    with lab.serve(
+        *flags, "--max-mamba-cache-size", 24, model=lab.model("qwen3_5"), env=env
+    ) as running:
+        session, seen = running.session(cache_salt="salt"), [0]
+        session.send(editor.text(1700))  # More chunks than there are states.
+        for _ in range(2):
+            # The oracle holds the second edit to a splice from an exact transcript.
+            assert session.send(session.tokens[:70] + session.tokens[90:], 70).approximate_tokens
+            while running.client.metrics()["slots:idle"] > 2 * CHUNK:
+                assert len(seen) < 120
+                running.assert_exact([300, 301])  # Always the same, so it takes one state.
+                seen.append(running.client.metrics().get("refresh_tokens_total", 0))
+            for text in (session.prompt[:-2], session.tokens):  # Without the reply, and with it.
+                report = session.send(text + editor.text(10))
+                assert (report.approximate_tokens, report.spans) == (0, ())
+                assert report.computed_tokens <= 10 + 8 + CHUNK
+        assert max(now - then for then, now in pairwise(seen)) == CHUNK
+
+
 def test_a_refresh_in_a_full_pool_evicts_nobody(lab, editor):
     flags = ["--scr-refresh", "idle", "--max-total-tokens", 2048, "--scr-pool-fraction", 1]
     with lab.serve(*flags, "--skip-server-warmup", "--enable-metrics") as running:

@@ -1,7 +1,5 @@
 """HiCache, and sessions that park in its host memory."""
 
-import dataclasses
-
 import pytest
 
 from scrbench import drafts
@@ -13,8 +11,8 @@ POOL = 1536
 HICACHE = ["--enable-hierarchical-cache", "--hicache-ratio", 12, "--max-total-tokens", POOL]
 HICACHE += ["--max-running-requests", 2, "--max-mamba-cache-size", 12, "--enable-metrics"]
 SETUPS = {
-    "llama": ["--page-size", 16],
-    "qwen3_5": ["--hicache-write-policy", "write_back"],
+    "llama": ["--page-size", 16, "--hicache-write-policy", "write_back"],
+    "qwen3_5": [],
 }
 
 
@@ -49,9 +47,7 @@ def test_a_parked_session_is_as_one_never_evicted(server, editor):
     for number, (prompt, expected) in enumerate(turns):
         report = session.send(prompt)
         assert bool(report.spans) == (number > 0)
-        # SGLang does not always save a checkpoint to the host, so a hybrid's prefix may differ.
-        prefix = expected.report.prefix_tokens if server.hybrid else report.prefix_tokens
-        assert dataclasses.replace(report, prefix_tokens=prefix) == expected.report
+        assert report == expected.report
         got, wanted = (
             [logprob for logprob, *_ in reply.meta["output_token_logprobs"]]
             for reply in (session.reply, expected)

@@ -17,7 +17,7 @@ SETUPS = [  # The algorithm, the target, the branches of a draft, and flags.
     ),
     pytest.param(("EAGLE", "llama", 2, "")),
     pytest.param(("NGRAM", "llama", 2, ""), marks=slow),
-    pytest.param(("NGRAM", "qwen3_5", 1, "")),
+    pytest.param(("NGRAM", "qwen3_5", 2, "")),
 ]
 
 
@@ -29,7 +29,7 @@ def server(request, lab, tmp_path_factory):
     flags += [*more.split(), "--mamba-track-interval", 64, "--max-running-requests", 4]
     with lab.serve(*flags, model=model, env={"TEST_PATCH": "support.drafting:dictate"}) as running:
         running.hybrid, running.tracks = family == "qwen3_5", "no_buffer" not in more
-        running.ngrams = algorithm == "NGRAM"
+        running.branches = branches > 1
         yield running
 
 
@@ -46,25 +46,30 @@ def test_drafts_that_are_all_rejected_and_all_accepted(server, editor):
         assert rejecting.reply.meta["spec_verify_ct"] == length - 1
         accepting.send(prompt, length, **dictating([*rejecting.reply.tokens, 1000]))
         steps = accepting.reply.meta["spec_verify_ct"]
-        # An n-gram tree is as deep as its match is long, and always has one draft.
-        assert steps <= -(-(length - 1) // (2 if server.ngrams else 4))
+        # A tree that branches may be only one draft deep.
+        assert steps <= -(-(length - 1) // (2 if server.branches else 4))
         assert accepting.reply.tokens == rejecting.reply.tokens
-        prompt, reused = editor.edit(prompt, 400), reused + bool(report.spans)
-    assert reused >= 3
+        prompt, reused = (
+            prompt[: 20 * length] + prompt[21 * length :] + editor.text(9),
+            reused + bool(report.spans),
+        )
+    assert reused == 5
 
 
 def test_a_stop_token_inside_an_accepted_step(server, editor):
-    old = editor.text(300)
-    new, first = old[:50] + old[90:], server.session(cache_salt="first")
-    first.send(old)
-    first.send(new, 12)
-    reply = first.reply.tokens
-    stop = next(n for n in range(1, 12) if reply[n] not in reply[:n])
+    stop = None
+    while stop is None:  # Some replies repeat one token.
+        old = editor.text(300)
+        new, first = old[:50] + old[90:], server.session(cache_salt="first")
+        first.send(old, 1)
+        first.send(new, 12)
+        reply = first.reply.tokens
+        stop = next((n for n in range(1, 12) if reply[n] not in reply[:n]), None)
     session = server.session(cache_salt="second")
-    session.send(old)
+    session.send(old, 1)
     session.send(new, 12, **dictating(reply, ignore_eos=False, stop_token_ids=[reply[stop]]))
     assert session.reply.tokens == reply[: stop + 1]
-    assert session.send(session.tokens + editor.text(20)).reused_tokens > 150
+    assert session.send(session.tokens + editor.text(20)).reused_tokens > 100
 
 
 def test_a_long_reply_is_reused_as_far_as_stock_would(server, editor):
@@ -80,7 +85,7 @@ def test_a_long_reply_is_reused_as_far_as_stock_would(server, editor):
 
 
 def test_appends_stay_with_the_tree_and_an_edit_gives_one_span(server, editor):
-    session = server.session()
+    session = server.session(scr={"mention_tokens": 0})
     session.send(editor.text(320))
     for _ in range(2):
         report = session.send(session.tokens + editor.text(28))

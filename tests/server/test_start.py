@@ -15,11 +15,17 @@ def assert_refused(lab, message, *flags, **arguments):
 
 @pytest.mark.release
 def test_every_cause_is_named_at_once(lab):
-    flags = ["--strip-thinking-cache", "--scr-refresh", "idle", "--chunked-prefill-size", -1]
+    flags = ["--strip-thinking-cache", "--chunked-prefill-size", -1]
+    flags += [
+        "--speculative-algorithm",
+        "STANDALONE",
+        "--speculative-draft-model-path",
+        lab.model(),
+    ]
     causes = [
         "a hybrid without chunked prefill: set",
-        "--scr-refresh on a hybrid: drop",
         "--strip-thinking-cache: drop",
+        "--speculative-algorithm STANDALONE: use one of",
     ]
     assert_refused(lab, "(?s)" + ".*".join(causes), *flags, model=lab.model("qwen3_5"))
 

@@ -7,16 +7,16 @@ import torch
 
 def refresh_waits_for_a_request():
     """A chunk lasts until the next request has arrived, so that each arrives during one."""
-    from scr_sglang.scheduler import refresh
+    from scr_sglang.scheduler.refresh import dense, hybrid
 
-    prefill = refresh.prefill
+    prefill = dense.prefill
 
     def held(scheduler, *args, **kwargs):
         if scheduler.recv_from_tokenizer is not None:  # Other ranks wait for this one.
             scheduler.recv_from_tokenizer.poll()
         return prefill(scheduler, *args, **kwargs)
 
-    refresh.prefill = held
+    dense.prefill = hybrid.prefill = held
 
 
 def no_pinned_memory():

@@ -166,11 +166,11 @@ def scatter_mamba_states_after_mtp_verify(
     tracked: Tensor | None,
     **_: Any,
 ) -> None:
-    """Keep each request's state after the given node, unless that is -1."""
+    """Keep each request's state after the given node, unless that or its slot is -1."""
     saved = caches.intermediate_ssm, *caches.intermediate_conv_window
     for targets, nodes in ((slots, accepted), (tracking_slots, tracked)):
         if targets is not None and nodes is not None:
-            (rows,) = (nodes >= 0).nonzero(as_tuple=True)
+            (rows,) = ((nodes >= 0) & (targets >= 0)).nonzero(as_tuple=True)
             for pool, by_node in zip((caches.temporal, *caches.conv), saved, strict=True):
                 pool[:, targets[rows]] = by_node[:, rows, nodes[rows]]
 

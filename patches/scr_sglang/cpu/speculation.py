@@ -30,7 +30,9 @@ def build_tree_kernel_efficient_cpu(
     for mask, branches, chosen in zip(masks, parent_list.tolist(), selected.tolist(), strict=True):
         for node, candidate in enumerate(chosen, start=1):
             branch = candidate // topk
-            mask[node] |= mask[chosen.index(branches[branch]) + 1 if branch else 0]
+            # A tie in the scores can leave out a parent. Its child is then just a poor draft.
+            known = branch and branches[branch] in chosen[:node]
+            mask[node] |= mask[chosen.index(branches[branch]) + 1 if known else 0]
     links = retrieve_index, retrieve_next_token, retrieve_next_sibling
     reconstruct_indices_from_tree_mask(masks, seq_lens, positions, *links, len(masks), nodes)
 

@@ -98,6 +98,8 @@ class ScrCache(SharedEviction):
             pool.released(admitted)
 
     def prefix_device_indices(self, req: Req) -> torch.Tensor:
+        if (inherited := getattr(req, "scr_inherited", None)) is not None:
+            return torch.cat([self.path_device_indices(req.last_node), inherited])
         lease = turn.lease if (turn := turn_of(req)) else None
         if lease is None or not len(lease.borrowed):
             return super().prefix_device_indices(req)

@@ -45,19 +45,18 @@ class States(Component):
         super().__init__(tree, store)
         self.table, self.residents, self._pool = table, store.states, pool
         self.allocator = pool.mamba_allocator
+        self.per_request = 1 + pool.mamba_initial_tracking_slots  # Live, and tracking.
         self._max_pinned = 0
-        self._sources: dict[
-            Admitted, tuple[torch.Tensor, Callable[[], None]]
-        ] = {}  # And its unpin.
+        # A source's slot, and what unpins it.
+        self._sources: dict[Admitted, tuple[torch.Tensor, Callable[[], None]]] = {}
         self._loaded: set[Admitted] = set()  # Their state is a snapshot's now, and not exact.
         self._branching: set[Admitted] = set()  # Stock would checkpoint where they leave the tree.
         self._taken: dict[Admitted, list[Snapshot]] = {}
 
     def reserve_for(self, running_requests: int) -> None:
         """SGLang counts on each request's live, tracking and locked slots, and one to swap."""
-        tracking = self._pool.mamba_initial_tracking_slots
-        locked = not (tracking and envs.SGLANG_OPT_MAMBA_SKIP_DECODE_LOCK.get())
-        needed = (1 + tracking + locked) * running_requests + 1
+        locked = not (self.per_request > 1 and envs.SGLANG_OPT_MAMBA_SKIP_DECODE_LOCK.get())
+        needed = (self.per_request + locked) * running_requests + 1
         self._max_pinned = self.allocator.size - needed
         if self._max_pinned < 1:
             raise UnsupportedError(
@@ -205,6 +204,11 @@ class States(Component):
     def copy(self, sources: torch.Tensor, targets: torch.Tensor) -> None:
         self._pool.mamba_pool.copy_from(sources, targets)
 
+    def spare_snapshot(self, req: Req, position: int) -> Snapshot:
+        """Of a request with nothing in flight, in a slot that must be free."""
+        self.copy(req.kv.mamba_pool_idx.view(1), slot := self.allocator.alloc(1))
+        return self._resident(Snapshot("checkpoint", position, self.table.adopt(slot), extra=True))
+
     def _keep_tracked(self, req: Req, turn: Turn, admitted: Admitted) -> None:
         """Keep the state that stock would give the tree: the last on its grid within the reply.
 
@@ -285,8 +289,11 @@ class States(Component):
     ) -> Snapshot:
         """It is evictable at once: SGLang does not expect a request to hold more states."""
         age = admitted.plan.state_age(admitted.match)
-        snapshot = Snapshot(kind, position, self.table.adopt(slot), age, extra)
-        self.residents.add(snapshot, spare=extra)
-        self.table.ledger.unpin(snapshot.pages)
+        snapshot = self._resident(Snapshot(kind, position, self.table.adopt(slot), age, extra))
         self._taken.setdefault(admitted, []).append(snapshot)
+        return snapshot
+
+    def _resident(self, snapshot: Snapshot) -> Snapshot:
+        self.residents.add(snapshot, spare=snapshot.extra)
+        self.table.ledger.unpin(snapshot.pages)
         return snapshot

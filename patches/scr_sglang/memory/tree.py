@@ -44,6 +44,14 @@ def find_anywhere(tree: RadixCache, record: Record, owner: SessionKey) -> tuple[
     return found
 
 
+def last_state(tree: RadixCache, record: Record, end: int, owner: SessionKey) -> int | None:
+    """Where a hybrid's prefill of the record's first tokens would start. `None` if on the host."""
+    found = tree.match_prefix(MatchPrefixParams(_key(tree, record, end, owner)))
+    if found.host_hit_length or found.mamba_host_hit_length:
+        return None
+    return len(tree.path_device_indices(found.last_device_node))
+
+
 def load(tree: RadixCache, node: Node) -> bool:
     """Bring the path to `node` back from the host, and wait. It is left unlocked."""
     controller = tree.cache_controller

@@ -32,9 +32,11 @@ def prefill(
     change: Callable[[Batch], None] | None = None,
     owner: SessionKey | None = None,
     following: int = 0,
+    prepare: Callable[[Req], None] | None = None,
 ) -> Iterator[Prefill]:
-    """`change` may alter the prepared batch. The slots are freed unless they are checkpointed.
+    """`prepare` may alter the request once it is matched, and `change` the batch once it is made.
 
+    The slots are freed unless they are checkpointed.
     A draft takes `following` for the token after the last.
     """
     cache, params = cache_of(scheduler), SamplingParams(temperature=0, max_new_tokens=1)
@@ -45,6 +47,8 @@ def prefill(
     req.logprob_start_len = -1  # No prompt logprobs.
     req.init_next_round_input(cache)
     req.lock = cache.lock(req.last_node)
+    if prepare is not None:
+        prepare(req)
     req.extend_end = len(tokens)
     batch = compat.new_batch(scheduler, cache, [req])
     batch.prepare_for_extend()

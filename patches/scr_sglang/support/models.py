@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from scr.config import Settings
 from scr_sglang.cpu.mode import ATTENTION_BACKEND
 from scr_sglang.support.refusal import Cause
 
@@ -94,8 +93,9 @@ def _hybrid(model: str, family: str, flags: Mapping[str, Any]) -> Iterator[Cause
         yield Cause(f"--mamba-radix-cache-strategy {strategy}", "set it to extra_buffer")
     if (flags["chunked_prefill_size"] or 0) <= 0:
         yield Cause("a hybrid without chunked prefill", "set --chunked-prefill-size")
-    if Settings.from_env().refresh != "off":
-        yield Cause("--scr-refresh on a hybrid", "drop the flag")
+    if flags.get("speculative_algorithm") == "NGRAM" and flags["speculative_eagle_topk"] == 1:
+        # Such drafts can still branch, and SGLang's linear layers would take them for a chain.
+        yield Cause("NGRAM of breadth 1 on a hybrid", "raise --speculative-ngram-max-bfs-breadth")
 
 
 def _backend(flags: Mapping[str, Any], *, latent: bool) -> Iterator[Cause]:

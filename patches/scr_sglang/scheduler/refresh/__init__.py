@@ -1,0 +1,28 @@
+"""`--scr-refresh idle`: recompute approximate entries into the tree, a chunk at a time.
+
+A chunk runs where the scheduler would otherwise sleep. It looks for requests between any two
+chunks, and all ranks find it idle in the same rounds.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from scr_sglang.memory.cache import cache_of
+from scr_sglang.scheduler.refresh import dense, hybrid
+
+
+def instead_of_sleep(sleep: Callable[[Any], None], scheduler: Any) -> None:
+    cache = cache_of(scheduler)
+    if cache.settings.refresh == "idle" and not scheduler.weight_updater.offload_tags:
+        waiting, advance = cache.store.approximate, (hybrid if cache.states else dense).advance
+        chunk = cache.settings.refresh_chunk_tokens
+        # SGLang has set memory aside for a forward pass no longer than its own chunk.
+        chunk = min(chunk, scheduler.chunked_prefill_size or chunk)
+        while waiting:
+            record, session = next(reversed(waiting.items()))  # The likeliest to come back.
+            # An adapter can be unloaded without the session's knowing.
+            wanted = session.key.adapter is None and record.on_device == record.length
+            if wanted and (computed := advance(scheduler, record, session, chunk)) is not None:
+                return cache.observer.refreshed(computed)
+            waiting.pop(record, None)
+    sleep(scheduler)

@@ -1,0 +1,131 @@
+"""Which surviving tokens to compute again after an edit.
+
+Two kinds pay: the first ones after a change, and those from a later mention of it on. A model
+draws conclusions as it prefills, and keeps them in the entries of the text that called for them.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from scr.config import Settings
+from scr.records import Match
+from scr.spans import Gap, Span, Tokens, gaps_within, total_length
+
+_FULL_WINDOWS = 6  # More changes than this share as many windows' tokens.
+_MENTION_WINDOW = 24
+_MENTIONS_TRIED = 256
+_AROUND = 8  # Tokens on either side of a change, which may name its subject.
+_FADING = 0.95  # Their weight, per token of distance.
+_SMALL_CHANGE = 16  # Tokens. In a longer change, each says less about it.
+_COUNTED_TOKENS = 2048  # Recurrence is measured per so many.
+_RECURRING = 2.5
+_LEAST_SCORE = 5.5
+
+
+class _Change(NamedTuple):
+    """The text just before a run that no run covers."""
+
+    run: Span
+    old: Tokens
+    new: Tokens
+
+
+def windows(match: Match, settings: Settings) -> list[int]:
+    """For each run, how many of its first tokens are computed again."""
+    full = settings.repair_tokens
+    if not settings.sizes_repair:
+        return [full] * len(match.runs)
+    # Where nothing was removed or added, text has moved, and all that precedes the run is new.
+    sizes = [len(old) + len(new) or full for _, old, new in _changes(match)]
+    wanted = [min(full // 2 + size, full) for size in sizes]
+    share = min(_FULL_WINDOWS * full / max(sum(wanted), 1), 1)
+    return [max(int(share * tokens), full // 4) for tokens in wanted]
+
+
+def without_mentions(
+    match: Match, spans: Sequence[Span], splits: int, settings: Settings
+) -> list[Span]:
+    """`spans`, less a window at each of the likeliest mentions that the budget pays for.
+
+    At most `splits` windows may make two spans of one, and some span always remains.
+    """
+    reused = np.zeros(len(match.prompt) + _MENTION_WINDOW, dtype=np.bool_)
+    for span in spans:
+        reused[span.target : span.end] = True
+    budget = min(settings.mention_tokens, total_length(spans) - settings.min_span_tokens)
+    for place in _mentions(match) if budget > 0 else ():
+        start, end = place, place + _MENTION_WINDOW
+        if not reused[start:end].any():
+            continue
+        start -= _stub(reused[:start][::-1], settings.min_span_tokens)
+        end += _stub(reused[end:], settings.min_span_tokens)
+        cost = int(np.count_nonzero(reused[start:end]))
+        split = bool(reused[start - 1] and reused[start : end + 1].all())
+        if cost <= budget and split <= splits:
+            reused[start:end], budget, splits = False, budget - cost, splits - split
+    return [part for span in spans for part in span.where(reused[span.target : span.end])]
+
+
+def _stub(reused: NDArray[np.bool_], shortest: int) -> int:
+    """How many tokens are reused at the start, if they are too few for a span."""
+    return 0 if reused[:shortest].all() else int(reused[:shortest].argmin())
+
+
+def _mentions(match: Match) -> list[int]:
+    """Positions in the runs whose token tells of an earlier change, the most telling first."""
+    prompt = match.prompt
+    ids, weights, since = (np.concatenate(column) for column in zip(*_cues(match), strict=True))
+    size = int(max(prompt.max(), ids.max(initial=0))) + 1
+    scores = weights * _rarity(ids, np.bincount(prompt, minlength=size))
+    telling = scores >= _LEAST_SCORE
+    best, first = np.zeros(size), np.full(size, len(prompt))
+    np.maximum.at(best, ids[telling], scores[telling])
+    np.minimum.at(first, ids[telling], since[telling])
+    places = np.concatenate([np.arange(run.target, run.end) for run in match.runs])
+    places = places[places >= first[prompt[places]]]
+    ranked = places[np.argsort(-best[prompt[places]], kind="stable")]
+    return list(ranked[:_MENTIONS_TRIED].tolist())
+
+
+def _cues(match: Match) -> Iterator[tuple[Tokens, NDArray[np.float64], NDArray[np.int64]]]:
+    """Per change: the tokens that tell of it, their weights, and from where on they count."""
+    prompt, fading = match.prompt, _FADING ** np.arange(_AROUND)
+    for run, old, new in _changes(match):
+        start, end = run.target - len(new), run.target + _AROUND
+        before, after = prompt[:start][::-1][:_AROUND], prompt[run.target : end]
+        changed = np.union1d(old, new)
+        weight = min((_SMALL_CHANGE / max(len(changed), 1)) ** 0.25, 1)
+        weights = np.concatenate(
+            [np.ones(len(changed)), fading[: len(before)], fading[: len(after)]]
+        )
+        tokens = np.concatenate([changed, before, after])
+        yield tokens, weight * weights, np.full(len(tokens), end)
+
+
+def _rarity(ids: Tokens, counts: NDArray[np.int64]) -> NDArray[np.float64]:
+    """Vocabularies list common tokens first, and a chat template's recur all through a prompt."""
+    others = (counts[ids] - 1) * min(_COUNTED_TOKENS / counts.sum(), 1)
+    rarity: NDArray[np.float64] = np.log(ids + 1) - _RECURRING * np.log(np.maximum(others, 1))
+    return rarity
+
+
+def _changes(match: Match) -> Iterator[_Change]:
+    old, new = match.record.tokens, match.prompt
+    kept = _union((run.source, run.source_end) for run in match.runs)
+    removed = {end: start for start, end in gaps_within(kept, match.common, len(old))}
+    added = {end: start for start, end in gaps_within(match.runs, match.common, len(new))}
+    for run in match.runs:
+        gone = old[removed.pop(run.source, run.source) : run.source]
+        yield _Change(run, gone, new[added.get(run.target, run.target) : run.target])
+
+
+def _union(stretches: Iterable[Gap]) -> list[Span]:
+    """In order, without overlap: several runs may have one source."""
+    spans, reach = [], 0
+    for start, end in sorted(stretches):
+        spans.append(Span(start, start, end - start).clip(reach, end))
+        reach = max(reach, end)
+    return spans
