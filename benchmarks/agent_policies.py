@@ -35,18 +35,22 @@ def play(args: argparse.Namespace, url: str, policy: str, reuse: bool) -> dict[s
     steps: list[Step] = []
 
     def endpoint(body: dict[str, Any]) -> dict[str, Any]:
-        return remote({**body, "cache_salt": salt, **({} if reuse else {"session_id": None})})
+        body = {"temperature": 0, "max_tokens": 160, **body, "cache_salt": salt}
+        return remote(body if reuse else {**body, "session_id": None})
 
     with tempfile.TemporaryDirectory() as folder:
         (work := Path(folder, "work")).mkdir()
         with closing(Run.create(Path(folder, "run"), ledger.TASK)) as run:
             model = endpoint if args.live else ledger.scripted(endpoint)
             parts = Sandbox(work, enabled=not args.no_sandbox), POLICIES[policy]()
-            agent = Agent(run, model, *parts, args.budget, on_step=steps.append)
-            started, answers = time.perf_counter(), {}
+            agent = Agent(run, model, *parts, args.budget, max_steps=4, on_step=steps.append)
+            started, answers, failures = time.perf_counter(), {}, 0
             for text in (*task.batches, *task.questions):
                 agent.deliver(text)
-                answers[text] = re.findall(r"-?\d+", agent.work())[-1:]
+                try:
+                    answers[text] = re.findall(r"-?\d+", agent.work())[-1:]
+                except AgentError:  # It rambled or looped, which counts as a wrong answer.
+                    answers[text], failures = [], failures + 1
             seconds = time.perf_counter() - started
         archive = {file.name: file.read_text() for file in (run.folder / "archive").iterdir()}
 
@@ -56,6 +60,7 @@ def play(args: argparse.Namespace, url: str, policy: str, reuse: bool) -> dict[s
         "policy": policy,
         "scr": reuse,
         "right_answers": sum(answers[q] == [str(n)] for q, n in task.questions.items()),
+        "unanswered": failures,
         "batches_lost": len(set(task.batches) - set(archive.values())),
         "largest_request": max(report.prompt_tokens for report in reports),
         "overflows": sum(name.startswith("overflow") for name in archive),

@@ -1,4 +1,4 @@
-"""The diff against `difflib`, and how its time grows. Real text is Python's standard library."""
+"""The diff against `difflib`, and how the time to diff and plan grows. Real text is Python's standard library."""
 
 import argparse
 import difflib
@@ -10,9 +10,12 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from scr.config import DEFAULT_MODEL
+from scr.config import DEFAULT_MODEL, Settings
 from scr.diff import find_runs
+from scr.plan import Bounds, Plan, make_plan
+from scr.records import Record, compare
 from scr.replay.render import Renderer
+from scr.slots import NO_PAGES
 from scr.spans import Tokens, total_length
 from scrbench.results import hardware
 
@@ -44,6 +47,20 @@ def diff_seconds(old: Tokens) -> tuple[float, float]:
     return min(timeit.repeat(run, number=1, repeat=9)), total_length(run()) / len(new)
 
 
+def plan_seconds(old: Tokens) -> tuple[float, float]:
+    """The same for a whole plan, with its repairs."""
+    new, record = edited(old), Record.fresh(old, len(old), len(old), NO_PAGES)
+
+    def run() -> Plan:
+        match = compare(record, new, MIN_RUN)
+        return make_plan(
+            match, Bounds(len(new), match.common, len(new) - 1, len(old), 9), Settings()
+        )
+
+    covered = compare(record, new, MIN_RUN).covered
+    return min(timeit.repeat(run, number=1, repeat=9)), covered / len(new)
+
+
 def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
     print(hardware())
@@ -70,7 +87,7 @@ def main() -> None:
     }
     for name, tokens in inputs.items():
         (small, _), (large, found) = (
-            diff_seconds(tokens[:n].astype(np.int32)) for n in (SMALL, LARGE)
+            plan_seconds(tokens[:n].astype(np.int32)) for n in (SMALL, LARGE)
         )
         print(
             f"{name:13} 128K {small * 1e3:6.2f} ms   1.28M {large * 1e3:7.2f} ms   "

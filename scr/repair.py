@@ -78,15 +78,20 @@ def _mentions(match: Match) -> list[int]:
     """Positions in the runs whose token tells of an earlier change, the most telling first."""
     prompt = match.prompt
     ids, weights, since = (np.concatenate(column) for column in zip(*_cues(match), strict=True))
-    size = int(max(prompt.max(), ids.max(initial=0))) + 1
-    scores = weights * _rarity(ids, np.bincount(prompt, minlength=size))
+    known, kinds = np.unique(ids, return_inverse=True)  # An id may be any integer.
+    nearest = np.searchsorted(known, prompt).clip(max=len(known) - 1)
+    (places,) = np.nonzero(known[nearest] == prompt)
+    found = nearest[places]
+    scores = weights * _rarity(known, np.bincount(found, minlength=len(known)), len(prompt))[kinds]
     telling = scores >= _LEAST_SCORE
-    best, first = np.zeros(size), np.full(size, len(prompt))
-    np.maximum.at(best, ids[telling], scores[telling])
-    np.minimum.at(first, ids[telling], since[telling])
-    places = np.concatenate([np.arange(run.target, run.end) for run in match.runs])
-    places = places[places >= first[prompt[places]]]
-    ranked = places[np.argsort(-best[prompt[places]], kind="stable")]
+    best, first = np.zeros(len(known)), np.full(len(known), len(prompt))
+    np.maximum.at(best, kinds[telling], scores[telling])
+    np.minimum.at(first, kinds[telling], since[telling])
+    surviving = np.zeros(len(prompt), dtype=np.bool_)
+    for run in match.runs:
+        surviving[run.target : run.end] = True
+    later = surviving[places] & (places >= first[found])
+    ranked = places[later][np.argsort(-best[found[later]], kind="stable")]
     return list(ranked[:_MENTIONS_TRIED].tolist())
 
 
@@ -105,10 +110,12 @@ def _cues(match: Match) -> Iterator[tuple[Tokens, NDArray[np.float64], NDArray[n
         yield tokens, weight * weights, np.full(len(tokens), end)
 
 
-def _rarity(ids: Tokens, counts: NDArray[np.int64]) -> NDArray[np.float64]:
+def _rarity(ids: Tokens, counts: NDArray[np.int64], length: int) -> NDArray[np.float64]:
     """Vocabularies list common tokens first, and a chat template's recur all through a prompt."""
-    others = (counts[ids] - 1) * min(_COUNTED_TOKENS / counts.sum(), 1)
-    rarity: NDArray[np.float64] = np.log(ids + 1) - _RECURRING * np.log(np.maximum(others, 1))
+    others = (counts - 1) * min(_COUNTED_TOKENS / length, 1)
+    rarity: NDArray[np.float64] = np.log1p(ids.clip(min=0)) - _RECURRING * np.log(
+        np.maximum(others, 1)
+    )
     return rarity
 
 

@@ -12,6 +12,7 @@ from typing import Any
 import openai
 
 from scr.agent import POLICIES, Agent, AgentError, Endpoint, Run, Sandbox, Step
+from scr.agent.replies import sendable
 from scr.text import printable
 
 # A resumed run keeps these, unless they are given again. Permissions are never kept.
@@ -52,7 +53,7 @@ def _show(step: Step) -> None:
     if report := (step.response.get("sglext") or {}).get("scr"):
         counts = (f"{report[f'{kind}_tokens']} {kind}" for kind in ("prefix", "reused", "computed"))
         line += f"; {', '.join(counts)}" + (f" ({report['reason']})" if report["reason"] else "")
-    for call in step.response["choices"][0]["message"].get("tool_calls") or []:
+    for call in sendable(step.response["choices"][0].get("message") or {}).get("tool_calls", []):
         line += f"; {call['function']['arguments'][:100]}"
     print(printable(line), file=sys.stderr)
 

@@ -5,14 +5,19 @@ import json
 import re
 import time
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from scr.agent.context import MalformedError, Message, defused, dump, parse
+import openai
+
+from scr.agent.budget import within_budget, without_middle
+from scr.agent.context import MalformedError, Message, defused, parse
 from scr.agent.policies import ModelEdits, Policy, Room
+from scr.agent.replies import is_whole, sendable
 from scr.agent.run import Run
 from scr.agent.sandbox import Sandbox
+from scr.config import InvalidInputError
 
 MAX_DEPTH = 2
 
@@ -35,11 +40,17 @@ _BASH = {
     "description": "Run a command in the work folder.",
     "parameters": _PARAMETERS,
 }
-_KEPT_FIELDS = ("content", "reasoning_content", "reasoning", "tool_calls")
+_ATTEMPTS = 3
+_REMINDER = "[Your last reply was empty or cut off, and was dropped. Be brief.]"
+_TOO_LONG = re.compile(r"context.(length|window|size)|too long|longer than|maximum.* length", re.I)
 
 
 class AgentError(RuntimeError):
     """The agent cannot go on. Its run is intact, and can be resumed."""
+
+
+class _CutOffError(AgentError):
+    pass
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,12 +92,9 @@ class Agent:
         for _ in range(self.max_steps):
             if self._answered():
                 break
-            self.run.save(self.policy.make_room(self.run.history, self._room))
-            self.run.save(self._within_budget(self.run.history))
-            body = self._body(self.run.history)
-            reply, tokens = self._complete(body)
-            if tokens:
-                self._tokens_per_byte = tokens / _bytes(body)
+            with suppress(_CutOffError):  # Without a whole summary, old turns are archived.
+                self.run.save(self.policy.make_room(self.run.history, self._room))
+            reply = self._next_reply()
             self.run.save(self._act(reply) if "tool_calls" in reply else [*self.run.history, reply])
         if not self._answered():
             raise AgentError(f"no answer after {self.max_steps} steps")
@@ -132,31 +140,18 @@ class Agent:
                     if task != run.task:
                         helper.deliver(task)
                     answers += f"\n[Subagent {file.stem} answered]\n{helper.work()}"
-            except (MalformedError, AgentError) as error:
+            except (MalformedError, AgentError, InvalidInputError) as error:
                 answers += f"\n[Subagent {file.stem!a} failed: {error}]"
         return answers
-
-    def _within_budget(self, history: list[Message]) -> list[Message]:
-        """The last resort of every policy: archive old turns, and leave a pointer."""
-        if self._size(history) <= 0.9 * self.budget:  # The size is an estimate.
-            return history
-        old, recent = self._room.split(history)
-        if old:
-            text = f"[Earlier turns moved to $ARCHIVE/{self.run.archive('overflow', dump(old))}]"
-            history = [{"role": "user", "content": text}, *recent]
-        if (size := self._size(history)) > self.budget:
-            raise AgentError(
-                f"the task and the last turn need about {size} tokens: raise the budget"
-            )
-        return history
 
     def _archived(self, kind: str, text: str) -> str:
         """`text` under its id, without its middle if it would take a quarter of the budget."""
         name, text = self.run.archive(kind, text), text.encode(errors="replace").decode()
-        half = int(self.budget / 8 / self._tokens_per_byte) + 1
-        if len(text) > 2 * half:
-            text = f"{text[:half]}\n[Cut. All of it is in $ARCHIVE/{name}]\n{text[-half:]}"
-        return f"[{name}]\n{text}"
+        return f"[{name}]\n{self._cut(text, self.budget / 4, name)}"
+
+    def _cut(self, text: str, tokens: float, name: str) -> str:
+        share = tokens / (_bytes(text) * self._tokens_per_byte)
+        return without_middle(text, int(share * len(text)), name)
 
     def _with_notice(self, history: list[Message]) -> list[Message]:
         """The notice joins the newest message, so that earlier ones stay as they were."""
@@ -176,33 +171,50 @@ class Agent:
             "session_id": self.run.session_id,
         }
 
+    def _next_reply(self) -> Message:
+        def body(reminder: list[Message]) -> dict[str, Any]:
+            if (size := self._size([])) > self.budget:
+                raise AgentError(f"the task needs about {size} tokens: raise the budget")
+            self.run.save(within_budget(self.run.history, self._room))
+            return self._body(self.run.history + reminder)
+
+        return self._complete(body)
+
     def _ask(self, instruction: str, text: str) -> str:
-        messages = [defused(message) for message in _opening(instruction, text)]
-        body = {"messages": messages, "session_id": f"{self.run.session_id}-notes"}
-        return str(self._complete(body)[0]["content"])
+        def body(reminder: list[Message]) -> dict[str, Any]:
+            shown = text
+            if _bytes(text) * self._tokens_per_byte > 0.8 * self.budget:
+                shown = self._cut(text, 0.8 * self.budget, self.run.archive("turns", text))
+            messages = [defused(message) for message in _opening(instruction, shown) + reminder]
+            return {"messages": messages, "session_id": f"{self.run.session_id}-notes"}
 
-    def _complete(self, body: dict[str, Any]) -> tuple[Message, int | None]:
-        """The reply, and the prompt's tokens if the endpoint counts them."""
-        started = time.perf_counter()
-        response = self.endpoint(body)
-        self.run.log(body, response)
-        if not response.get("choices"):
-            raise AgentError(f"the endpoint sent no reply: {str(response)[:300]}")
-        self.on_step(Step(self.run, response, time.perf_counter() - started))
-        tokens = (response.get("usage") or {}).get("prompt_tokens")
-        return _sendable(response["choices"][0]["message"]), tokens
+        return str(self._complete(body)["content"])
 
-
-def _sendable(given: Message) -> Message:
-    """The reply as it came, but for empty fields and what an endpoint would not take back."""
-    reply: Message = {"role": "assistant", "content": ""}
-    reply |= {name: given[name] for name in _KEPT_FIELDS if given.get(name)}
-    for call in reply.get("tool_calls", []):
-        try:
-            parse(dump([{**reply, "tool_calls": [call]}, _result(call, "")]))
-        except MalformedError:
-            call["function"]["arguments"] = json.dumps({"malformed": call["function"]["arguments"]})
-    return reply
+    def _complete(self, make_body: Callable[[list[Message]], dict[str, Any]]) -> Message:
+        """A whole reply. The body is made again for each attempt, perhaps with a reminder."""
+        reminder: list[Message] = []
+        for attempt in range(1, _ATTEMPTS + 1):
+            body, started = make_body(reminder), time.perf_counter()
+            try:
+                response = self.endpoint(body)
+            except openai.BadRequestError as error:
+                if attempt == _ATTEMPTS or not _TOO_LONG.search(str(error)):
+                    raise
+                # It is longer than estimated: as long as the budget at least.
+                self._tokens_per_byte = 1.5 * max(self._tokens_per_byte, self.budget / _bytes(body))
+                continue
+            self.run.log(body, response)
+            if not response.get("choices"):
+                raise AgentError(f"the endpoint sent no reply: {str(response)[:300]}")
+            choice = response["choices"][0]
+            reply = sendable(choice.get("message") or {})
+            self.on_step(Step(self.run, response, time.perf_counter() - started))
+            if "tools" in body and (tokens := (response.get("usage") or {}).get("prompt_tokens")):
+                self._tokens_per_byte = tokens / _bytes(body)
+            if is_whole(choice, reply):
+                return reply
+            reminder = [{"role": "user", "content": _REMINDER}]
+        raise _CutOffError("the model's replies are empty, or cut off at the endpoint's limit")
 
 
 def _opening(system: str, user: str) -> list[Message]:
@@ -213,5 +225,5 @@ def _result(call: dict[str, Any], text: str) -> Message:
     return {"role": "tool", "tool_call_id": call["id"], "content": text}
 
 
-def _bytes(body: dict[str, Any]) -> int:
+def _bytes(body: object) -> int:
     return len(json.dumps(body, ensure_ascii=False).encode(errors="replace"))

@@ -2,6 +2,7 @@
 
 import json
 import re
+from bisect import bisect_left
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -29,8 +30,9 @@ class Room:
         The last reply and all after it, which the model has yet to see, are always recent.
         """
         last = max((i for i, m in enumerate(history) if m["role"] == "assistant"), default=0)
-        cuts = (cut for cut in turn_starts(history) if self.size(history[cut:]) <= self.budget / 2)
-        cut = min(next(cuts, last), last)
+        cuts = [cut for cut in turn_starts(history) if cut < last]
+        first = bisect_left(cuts, True, key=lambda cut: self.size(history[cut:]) <= self.budget / 2)
+        cut = [*cuts, last][first]
         return history[:cut], history[cut:]
 
 
@@ -94,16 +96,19 @@ class PruneReasoning:
     def make_room(self, history: list[Message], room: Room) -> list[Message]:
         if not room.crowded(history):
             return history
-        history = list(history)
         # Endpoints may insist on the reasoning of the last reply.
         replies = [i for i, message in enumerate(history) if message["role"] == "assistant"][:-1]
         parts = {index: _without_reasoning(history[index]) for index in replies}
         scored = sorted((self._entropy(text), i) for i, (text, _) in parts.items() if text)
-        for _, index in scored:
-            if room.size(history) <= room.budget / 2:
-                break
-            history[index] = parts[index][1]
-        return history
+
+        def without(count: int) -> list[Message]:
+            dropped = {index: parts[index][1] for _, index in scored[:count]}
+            return [dropped.get(index, message) for index, message in enumerate(history)]
+
+        counts = range(len(scored))
+        return without(
+            bisect_left(counts, True, key=lambda n: room.size(without(n)) <= room.budget / 2)
+        )
 
 
 POLICIES: dict[str, Callable[[], Policy]] = {
@@ -117,7 +122,7 @@ POLICIES: dict[str, Callable[[], Policy]] = {
 def _as_note(text: str) -> dict[str, list[str]]:
     """The three parts of a note, each as a list. Text that is no such JSON is all state."""
     fields: dict[str, Any] = {"state": text}
-    with suppress(ValueError):
+    with suppress(ValueError, RecursionError):
         fields = json.loads(text[text.index("{") : text.rindex("}") + 1])
     parts = {key: fields.get(key) or [] for key in ("rules", "state", "open_questions")}
     return {k: [str(x) for x in (v if isinstance(v, list) else [v])] for k, v in parts.items()}

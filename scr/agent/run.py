@@ -12,8 +12,8 @@ subagents/NAME  runs of their own
 import fcntl
 import json
 import os
-import shutil
 import stat
+import subprocess
 import uuid
 from pathlib import Path
 from typing import Any
@@ -106,11 +106,13 @@ class Run:
             os.truncate(file, whole)
 
     def show(self, history: list[Message]) -> None:
+        self._open_desk()
         _remove(self.mirror)
         _write(self.folder, self.mirror, dump(history))
 
     def take(self, path: Path) -> str:
         """Read and remove a file on the desk. A command may have left a link or a pipe there."""
+        self._open_desk()
         try:
             with open(path, "rb", opener=_open_in_place) as file:
                 if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
@@ -123,6 +125,11 @@ class Run:
         finally:
             _remove(path)
 
+    def _open_desk(self) -> None:
+        """A command may have closed it, or removed it."""
+        self.desk.mkdir(exist_ok=True)
+        self.desk.chmod(0o700)
+
 
 def _open_in_place(path: str, flags: int) -> int:
     return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK)
@@ -130,7 +137,9 @@ def _open_in_place(path: str, flags: int) -> int:
 
 def _remove(path: Path) -> None:
     if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path)
+        # `shutil.rmtree` recurses, and stops at a folder that a command has closed.
+        subprocess.run(["chmod", "-R", "u+rwx", "--", path], check=False)
+        subprocess.run(["rm", "-rf", "--", path], check=True)
     path.unlink(missing_ok=True)
 
 

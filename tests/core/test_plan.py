@@ -156,16 +156,16 @@ def test_the_first_record_wins_a_tie():
 
 
 def test_the_source_is_the_record_whose_plan_computes_least():
-    """All of the first survives, but in runs that are mostly repair windows."""
+    """All of the first survives, but in runs that each need a repair window."""
     prompt = list(range(2000))
-    chopped = record_of([t for start in range(0, 2000, 80) for t in (-1, *prompt[start:][:80])])
-    half = record_of([-1, *prompt[:1200]])
-    assert chosen([chopped, half], prompt).match.record is half
+    chopped = record_of([t for start in range(0, 2000, 80) for t in (2001, *prompt[start:][:80])])
+    whole = record_of([2001, *prompt[:1800]])
+    assert chosen([chopped, whole], prompt).match.record is whole
 
 
 def test_on_a_near_tie_an_append_beats_a_move_and_exact_beats_approximate():
     prompt = list(range(1000))
-    moved, private = record_of([-1, *prompt[:600]]), record_of(prompt[:540], base=0)
+    moved, private = record_of([-1, *prompt[:577]]), record_of(prompt[:540], base=0)
     private.exact_len = 0
     assert chosen([moved, private], prompt).match.record is private
     assert not chosen([private, record_of(prompt[:520])], prompt, 520).plan.spans

@@ -47,6 +47,10 @@ def test_a_later_mention_of_either_value_or_of_the_field(token):
     assert repaired({"at500": token}) == [(500, 524)]
 
 
+def test_any_integer_may_be_a_token():
+    assert plan(chat(-5, at500=2**31 - 1), chat(2**31 - 1, at500=2**31 - 1)).mention_tokens == 24
+
+
 def test_neither_common_words_nor_earlier_mentions():
     assert repaired({"at500": THE, "at50": RED}) == []
     old = chat(RED, at300=GREEN, at700=FIELD + 9)

@@ -67,7 +67,7 @@ def test_a_moved_source_is_found_among_many_records():
     world = World()
     for number in range(1, 60):
         world.send(text(0, 30) + text(number))
-    assert {world.send([*text(0, 30), 5, *text(n)])[1] for n in range(1, 60)} == {1 + 48 + 16}
+    assert {world.send([*text(0, 30), 5, *text(n)])[1] for n in range(1, 60)} == {1 + 25 + 16}
 
 
 def test_eviction_takes_the_end_of_the_least_recent_record():

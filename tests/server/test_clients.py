@@ -12,6 +12,7 @@ import pytest
 from support import formats
 from support.servers import ROOT
 
+from scr.agent import Endpoint
 from scr.report import Report
 from scrbench import shapes
 from scrbench.edits import Editor
@@ -99,6 +100,15 @@ def scripted(running, replies):
             yield f"http://127.0.0.1:{server.server_port}/v1"
         finally:
             server.shutdown()
+
+
+def test_the_agent_gets_reuse_from_a_server_that_reads_another_header(lab):
+    with lab.serve("--scr-session-header", "X-Other") as running:
+        endpoint, text = Endpoint(f"{running.server.url}/v1"), " ".join(map(str, range(99)))
+        for lead in ("One.", "Two.", "Three."):
+            messages = [{"role": "user", "content": lead + text}]
+            response = endpoint({"messages": messages, "session_id": "run", "max_tokens": 1})
+        assert response["sglext"]["scr"]["reused_tokens"] > 200
 
 
 def test_a_scripted_run(tiny, tmp_path):

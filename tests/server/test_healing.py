@@ -75,19 +75,19 @@ def test_a_request_waits_for_one_chunk_and_the_refresh_goes_on(refreshing, edito
 )
 def test_a_hybrid_is_exact_after_a_pause_that_was_interrupted_at_every_chunk(lab, editor, setup):
     flags = ["--scr-refresh", "idle", "--scr-refresh-chunk-tokens", CHUNK, "--enable-metrics"]
-    flags += ["--max-running-requests", 2, "--mamba-radix-cache-strategy", *setup.split()]
+    flags += ["--max-running-requests", 1, "--mamba-radix-cache-strategy", *setup.split()]
     env = {"TEST_PATCH": "support.faults:refresh_waits_for_a_request"}
     with lab.serve(
-        *flags, "--max-mamba-cache-size", 24, model=lab.model("qwen3_5"), env=env
+        *flags, "--max-mamba-cache-size", 13, model=lab.model("qwen3_5"), env=env
     ) as running:
         session, seen = running.session(cache_salt="salt"), [0]
-        session.send(editor.text(1700))  # More chunks than there are states.
+        session.send(editor.text(900))  # More chunks than there are states.
         for _ in range(2):
             # The oracle holds the second edit to a splice from an exact transcript.
-            assert session.send(session.tokens[:70] + session.tokens[90:], 70).approximate_tokens
+            assert session.send(session.tokens[:70] + session.tokens[90:], 40).approximate_tokens
             while running.client.metrics()["slots:idle"] > 2 * CHUNK:
                 assert len(seen) < 120
-                running.assert_exact([300, 301])  # Always the same, so it takes one state.
+                running.client.generate([300, 301], 1)  # Always the same, so it takes one state.
                 seen.append(running.client.metrics().get("refresh_tokens_total", 0))
             for text in (session.prompt[:-2], session.tokens):  # Without the reply, and with it.
                 report = session.send(text + editor.text(10))

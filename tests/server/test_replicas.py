@@ -31,9 +31,7 @@ def test_data_parallel(lab, editor):
 @pytest.mark.release
 def test_dp_attention(lab):
     """One rank splices while the other idles, decodes or splices too."""
-    with lab.serve(
-        "--tp-size", 2, "--dp-size", 2, "--enable-dp-attention", model=lab.model("qwen3")
-    ) as running:
+    with lab.serve("--tp-size", 2, "--attn-dp-size", 2, model=lab.model("qwen3")) as running:
         running.run_chain(3, size=300)
         replies = running.run_chains(6, 3, 300, new_tokens=6)
         assert {reply.meta["dp_rank"] for reply in replies if reply.report.spans} == {0, 1}

@@ -38,11 +38,12 @@ def transfer_kv_per_layer_direct_pf_lf(
 
 def install() -> None:
     """SGLang imports its copy kernels, and registers host memory, only for a GPU."""
-    from sglang.srt.mem_cache.pool_host import common, mamba, mha, mla
+    from sglang.srt.mem_cache.pool_host import base, common, mamba, mha, mla
 
     for module in (mamba, mha, mla):
         module.transfer_kv_all_layer_direct_lf_pf = transfer_kv_all_layer_direct_lf_pf
         module.transfer_kv_per_layer_direct_pf_lf = transfer_kv_per_layer_direct_pf_lf
+    base.HICACHE_HOST_MEMORY_RESERVE_BYTES = 1 << 30  # Its 10 GiB are more than a laptop has free.
     common._cuda_host_register = lambda *_, **__: None
     torch.cpu.Stream.synchronize = lambda _: None  # type: ignore[attr-defined]
 
