@@ -1,4 +1,4 @@
-"""The diff against `difflib`, and how the time to diff and plan grows. Real text is Python's standard library."""
+"""The diff against `difflib`, and how the time to diff and plan grows."""
 
 import argparse
 import difflib
@@ -24,6 +24,7 @@ SMALL, LARGE = 128_000, 1_280_000
 
 
 def real_text(tokens: int) -> Tokens:
+    """Python's standard library."""
     renderer, parts = Renderer(DEFAULT_MODEL), []
     for file in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")):
         parts.append(renderer.encode(file.read_text(errors="replace")))

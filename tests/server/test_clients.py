@@ -7,14 +7,17 @@ import threading
 import time
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from unittest import mock
 
 import pytest
 from support import formats
+from support.released import RELEASED, fields
 from support.servers import ROOT
 
 from scr.agent import Endpoint
+from scr.replay.render import Renderer
 from scr.report import Report
-from scrbench import shapes
+from scrbench import decisions, shapes
 from scrbench.edits import Editor
 from scrbench.ledger import bash
 
@@ -167,10 +170,13 @@ def benchmark(tiny, tmp_path):
     return run
 
 
-def test_scr_vs_prefix(benchmark):
+def test_scr_vs_prefix(benchmark, tmp_path):
     arms = benchmark("scr_vs_prefix", "--scale 0.01 --repeats 1 --workloads reference")["reference"]
     computed = {name: arm["computed_tokens"]["median"] for name, arm in arms.items()}
     assert computed == {"prefix cache": 620, "SCR": 84, "floor": 84}
+    files = RELEASED / "scr_vs_prefix.json", tmp_path / "out.json"
+    old, new = (json.loads(file.read_text()) for file in files)
+    assert (fields(old) - fields(new), old["version"]) == (set(), new["version"])
 
 
 @pytest.mark.cpu_only
@@ -187,6 +193,18 @@ def test_a_shape_with_fewer_and_narrower_layers(lab, editor, tmp_path, shape):
 def test_fidelity(benchmark):
     arms = benchmark("fidelity", "--tasks needle --cases 2 --sweep")["needle"]
     assert arms["exact"]["kl"]["mean"] == 0 < arms["default"]["kl"]["mean"]
+
+
+def test_decisions(tiny):
+    """A random model decides nothing, so this makes up effects from its noise."""
+    cases = decisions.decisions(Renderer(str(tiny.model)), 0, tuning=True)
+    arms = {"exact": {"exact": True}, "all": {"repair_tokens": 9999}, "default": {}}
+    with mock.patch.object(decisions, "MIN_EFFECT", -99):
+        rows = list(decisions.measure(tiny.client, next(cases), arms))
+    assert len(rows) == 2
+    for row in rows:
+        assert row["all"] == pytest.approx(row["exact"], abs=1e-4)
+        assert row["default"]["computed"] < row["exact"]["computed"] / 2
 
 
 def test_agent_policies(benchmark):

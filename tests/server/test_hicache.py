@@ -16,7 +16,9 @@ SETUPS = {
 }
 
 
-@pytest.fixture(scope="module", params=[pytest.param(n, marks=pytest.mark.release) for n in SETUPS])
+@pytest.fixture(
+    scope="module", params=["llama", pytest.param("qwen3_5", marks=pytest.mark.release)]
+)
 def server(request, lab):
     env = {"TEST_PATCH": "support.faults:poison_what_is_freed"}
     flags = [*HICACHE, *SETUPS[request.param]]
@@ -108,7 +110,6 @@ def test_sessions_that_need_four_times_the_pool(server):
     assert computed(sorted(one_by_one, key=lambda pair: pair[1])) <= 1.1 * computed(one_by_one)
 
 
-@pytest.mark.release
 def test_a_hybrid_with_mtp_hicache_and_an_fp8_cache(lab, editor, tmp_path):
     model, flags = drafts.build("NEXTN", lab.model("qwen3_5"), tmp_path)
     flags += [*HICACHE, "--kv-cache-dtype", "fp8_e4m3"]

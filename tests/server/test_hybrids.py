@@ -13,10 +13,12 @@ SETUPS = {
     "reuse extra_buffer": "--enable-mixed-chunk",
     "recompute no_buffer": "--disable-overlap-schedule",
     "reuse no_buffer": "--disable-overlap-schedule --chunked-prefill-size 128",
+    "recompute extra_buffer_lazy": "--mamba-track-interval 64",
 }
 
 
-MARKS = {"reuse extra_buffer": [pytest.mark.release], "reuse no_buffer": [pytest.mark.slow]}
+MARKS = dict.fromkeys(["reuse no_buffer", "recompute extra_buffer_lazy"], pytest.mark.slow)
+MARKS["reuse extra_buffer"] = pytest.mark.release
 
 
 @pytest.fixture(
@@ -27,7 +29,8 @@ def hybrid(request, lab):
     policy, strategy = request.param.split()
     flags = ["--scr-hybrid-prefix", policy, "--mamba-radix-cache-strategy", strategy]
     flags += [*SETUPS[request.param].split(), "--max-total-tokens", 32768]
-    with lab.serve(*flags, model=lab.model("qwen3_5")) as running:
+    env = {"SGLANG_TEST_MAMBA_LAZY_ALLOC_FAIL": "1"}  # It never gets a second tracking slot.
+    with lab.serve(*flags, model=lab.model("qwen3_5"), env=env) as running:
         running.policy = policy
         yield running
 

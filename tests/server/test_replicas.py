@@ -28,7 +28,6 @@ def test_data_parallel(lab, editor):
         assert running.client.usage()["sessions"] == 0
 
 
-@pytest.mark.release
 def test_dp_attention(lab):
     """One rank splices while the other idles, decodes or splices too."""
     with lab.serve("--tp-size", 2, "--attn-dp-size", 2, model=lab.model("qwen3")) as running:
@@ -37,9 +36,9 @@ def test_dp_attention(lab):
         assert {reply.meta["dp_rank"] for reply in replies if reply.report.spans} == {0, 1}
 
 
-@pytest.mark.release
 def test_several_tokenizer_workers(lab, editor):
-    with lab.serve("--tokenizer-worker-num", 2) as running:
+    env = {"SGLANG_UVICORN_WORKER_HEALTHCHECK_TIMEOUT": "300"}  # Other tests keep the cores busy.
+    with lab.serve("--tokenizer-worker-num", 2, env=env) as running:
         text = editor.text(300)
         for turn in range(12):
             body = {"model": "default", "prompt": text, "max_tokens": 1}

@@ -22,7 +22,7 @@ def test_each_kind_is_within_its_limit(lab, model):
     ("family", "flags"),
     [
         ("llama", "--max-total-tokens 4096"),
-        ("llama", "--max-total-tokens 65536 --page-size 16"),
+        pytest.param("llama", "--max-total-tokens 65536 --page-size 16", marks=pytest.mark.slow),
         ("qwen3_5", "--max-total-tokens 8192 --max-mamba-cache-size 20"),
     ],
 )

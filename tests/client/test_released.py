@@ -1,0 +1,39 @@
+"""What users stored with a release opens whole."""
+
+import json
+import shutil
+
+from support.released import RELEASED, fields
+
+from scr.agent import Agent, Run, Sandbox
+from scrbench.ledger import bash
+
+
+def test_a_run_goes_on(tmp_path):
+    run = Run(shutil.copytree(RELEASED / "run", tmp_path / "run"))
+    assert (run.task, run.settings) == (
+        "Count, then delegate a sum.",
+        {"policy": "clm", "budget": 4000},
+    )
+    for version in range(5):
+        lines = (run.folder / "versions" / str(version)).read_text().splitlines()
+        assert run.load(version) == [json.loads(line) for line in lines]
+    assert Run(run.folder / "subagents" / "sums").history[-1]["content"] == "It is 5."
+
+    replies = iter([bash("tail -n 1 $ARCHIVE/result-00001"), {"content": "Again."}])
+    (tmp_path / "work").mkdir()
+    agent = Agent(
+        run, lambda _: {"choices": [{"message": next(replies)}]}, Sandbox(tmp_path / "work")
+    )
+    agent.deliver("What was the last number?")
+    assert agent.work() == "Again."
+    assert run.history[:5] == run.load(4)
+    assert run.history[-2]["content"] == "[result-00005]\n140\n"
+
+
+def test_a_request_log_gives_the_results_that_it_gave(replay):
+    old = json.loads((RELEASED / "replay.json").read_text())
+    new = replay((RELEASED / "run" / "log.jsonl").read_bytes())
+    assert fields(old) <= fields(new)
+    for name in ("version", "requests", "computed_tokens"):
+        assert new[name] == old[name]
