@@ -162,7 +162,8 @@ def soak(args: argparse.Namespace, model: Path, started: server.Server) -> None:
             print(f"{storm.counts['requests']} requests, {memory[-1]:.0f} MiB", flush=True)
             if tenth in (2, 7):
                 client.flush()
-            if tenth == 3:
+            # SGLang would load the target's file into a separate draft too.
+            if tenth == 3 and args.speculate not in ("EAGLE", "EAGLE3"):
                 client.post("/update_weights_from_disk", model_path=str(model), flush_cache=False)
 
     client.generate(Editor("last").text(POOL - 16), 1)  # It fits only if nothing has leaked.
