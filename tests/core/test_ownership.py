@@ -1,9 +1,11 @@
 """Every page has one owner and holds the right tokens, whatever the order of events."""
 
 import math
+import random
 from dataclasses import dataclass
 
 import numpy as np
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
@@ -86,6 +88,7 @@ class Ownership(RuleBasedStateMachine):
     def admit(self, name, seed, fresh):
         self.now += 1
         session = self.store.sessions.join(SessionKey(name), self.now, fresh=fresh == 9)
+        assert fresh < 9 or session not in self.sessions
         self.sessions += [session] * (session not in self.sessions)
         editor = Editor(seed)
         recent = [record.tokens.tolist() for record in session.records.recent(3) if record.length]
@@ -203,3 +206,20 @@ class Ownership(RuleBasedStateMachine):
 
 TestOwnership = Ownership.TestCase
 TestOwnership.settings = settings(max_examples=80, stateful_step_count=60)
+
+
+@pytest.mark.parametrize(("size", "host_tokens"), [(1, 0), (1, 3200), (4, 400), (16, 1600)])
+def test_a_long_life(size, host_tokens):
+    """Hypothesis favours short sessions, which seldom share, park and come back."""
+    machine, rng = Ownership(), random.Random(size)
+    machine.start(size, 1, host_tokens)
+    for _ in range(700):
+        if rng.random() < 0.25:
+            machine.evict(rng.randrange(1, 200))
+        elif len(machine.running) < rng.randrange(1, 4):
+            machine.admit(rng.choice("aab"), rng.randrange(1000), 9 * (rng.random() < 0.03))
+        elif rng.random() < 0.3:
+            machine.relocate(rng.randrange(9))
+        else:
+            machine.finish(rng.randrange(9), rng.randrange(6))
+        machine.pages_are_counted_and_intact()

@@ -127,3 +127,15 @@ def test_a_hybrid_with_mtp_hicache_and_an_fp8_cache(lab, editor, tmp_path):
         # The same drafts, so the draft's entries came back too.
         for field in ("output_token_logprobs", "spec_correct_drafts_histogram"):
             assert replies[0].meta[field] == replies[1].meta[field]
+
+
+def test_relocation_waits_for_the_last_layer_of_a_load(lab, editor):
+    """No CPU shows the race, so this server's loads land only when they are waited for."""
+    env = {"TEST_PATCH": "support.faults:layers_load_when_waited_for"}
+    with lab.serve(*HICACHE, env=env) as server:
+        server.hybrid, session, old = False, server.session(), editor.text(400)
+        session.send(old)
+        crowd_out(server, editor)
+        # SGLang loads the first prompt's prefix, and the second moves those very entries.
+        _, edit = session.send_together([[*old, 7, 7, 7, 7, 7, 7], old[100:]])
+        assert edit.reused_tokens > 200

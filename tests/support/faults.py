@@ -136,6 +136,22 @@ def poison_what_is_freed():
     HostTier.__init__ = init
 
 
+def layers_load_when_waited_for():
+    """As on a stream of their own, where nothing else orders them before the forward pass."""
+    from sglang.srt.managers.cache_controller import LayerDoneCounter
+    from sglang.srt.mem_cache.pool_host.mha import MHATokenToKVPoolHost as Host
+
+    load, pending = Host.load_to_device_per_layer_physical, []
+
+    def land(counter, layer):
+        while counter.consumer_index >= 0 and pending and pending[0][0][4] <= layer:
+            args, kwargs = pending.pop(0)
+            load(*args, **kwargs)
+
+    Host.load_to_device_per_layer_physical = lambda *args, **kwargs: pending.append((args, kwargs))
+    LayerDoneCounter.wait_until = land
+
+
 def a_hook_is_gone():
     from sglang.srt.managers.scheduler import Scheduler
 
