@@ -20,6 +20,7 @@ _MENTIONS_TRIED = 256
 _AROUND = 8  # Tokens on either side of a change, which may name its subject.
 _FADING = 0.95  # Their weight, per token of distance.
 _SMALL_CHANGE = 16  # Tokens. In a longer change, each says less about it.
+_READ_TOKENS = 1024  # Of a change.
 _COUNTED_TOKENS = 2048  # Recurrence is measured per so many.
 _RECURRING = 2.5
 _LEAST_SCORE = 5.5
@@ -78,11 +79,16 @@ def _mentions(match: Match) -> list[int]:
     """Positions in the runs whose token tells of an earlier change, the most telling first."""
     prompt = match.prompt
     ids, weights, since = (np.concatenate(column) for column in zip(*_cues(match), strict=True))
-    known, kinds = np.unique(ids, return_inverse=True)  # An id may be any integer.
-    nearest = np.searchsorted(known, prompt).clip(max=len(known) - 1)
-    (places,) = np.nonzero(known[nearest] == prompt)
-    found = nearest[places]
-    scores = weights * _rarity(known, np.bincount(found, minlength=len(known)), len(prompt))[kinds]
+    possible = weights * _by_vocabulary(ids) >= _LEAST_SCORE
+    if not possible.any():
+        return []
+    weights, since = weights[possible], since[possible]
+    known, kinds = np.unique(ids[possible], return_inverse=True)  # An id may be any integer.
+    places = np.flatnonzero(np.isin(prompt, known))
+    found = np.searchsorted(known, prompt[places])
+    # A chat template's tokens recur all through a prompt.
+    others = (np.bincount(found, minlength=len(known)) - 1) * min(_COUNTED_TOKENS / len(prompt), 1)
+    scores = weights * (_by_vocabulary(known) - _RECURRING * np.log(others.clip(min=1)))[kinds]
     telling = scores >= _LEAST_SCORE
     best, first = np.zeros(len(known)), np.full(len(known), len(prompt))
     np.maximum.at(best, kinds[telling], scores[telling])
@@ -101,7 +107,7 @@ def _cues(match: Match) -> Iterator[tuple[Tokens, NDArray[np.float64], NDArray[n
     for run, old, new in _changes(match):
         start, end = run.target - len(new), run.target + _AROUND
         before, after = prompt[:start][::-1][:_AROUND], prompt[run.target : end]
-        changed = np.union1d(old, new)
+        changed = np.union1d(old[:_READ_TOKENS], new[:_READ_TOKENS])
         weight = min((_SMALL_CHANGE / max(len(changed), 1)) ** 0.25, 1)
         weights = np.concatenate(
             [np.ones(len(changed)), fading[: len(before)], fading[: len(after)]]
@@ -110,12 +116,9 @@ def _cues(match: Match) -> Iterator[tuple[Tokens, NDArray[np.float64], NDArray[n
         yield tokens, weight * weights, np.full(len(tokens), end)
 
 
-def _rarity(ids: Tokens, counts: NDArray[np.int64], length: int) -> NDArray[np.float64]:
-    """Vocabularies list common tokens first, and a chat template's recur all through a prompt."""
-    others = (counts - 1) * min(_COUNTED_TOKENS / length, 1)
-    rarity: NDArray[np.float64] = np.log1p(ids.clip(min=0)) - _RECURRING * np.log(
-        np.maximum(others, 1)
-    )
+def _by_vocabulary(ids: Tokens) -> NDArray[np.float64]:
+    """How rare the tokens are, by Zipf's law: a vocabulary lists the common ones first."""
+    rarity: NDArray[np.float64] = np.log1p(ids.clip(min=0))
     return rarity
 
 

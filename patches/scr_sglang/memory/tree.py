@@ -32,8 +32,7 @@ def find_entries(tree: RadixCache, record: Record, end: int, owner: SessionKey) 
 def use_entries(tree: RadixCache, record: Record, owner: SessionKey) -> tuple[int, Node]:
     """The same for all of its part in the tree, in either tier. A hybrid's ends at a state."""
     found = tree.match_prefix(MatchPrefixParams(_key(tree, record, record.base, owner)))
-    on_device = len(tree.path_device_indices(found.last_device_node))
-    return on_device + found.host_hit_length, found.best_match_node
+    return found.device_prefix_len + found.host_hit_length, found.best_match_node
 
 
 def find_anywhere(tree: RadixCache, record: Record, owner: SessionKey) -> tuple[int, Node]:
@@ -49,7 +48,7 @@ def last_state(tree: RadixCache, record: Record, end: int, owner: SessionKey) ->
     found = tree.match_prefix(MatchPrefixParams(_key(tree, record, end, owner)))
     if found.host_hit_length or found.mamba_host_hit_length:
         return None
-    return len(tree.path_device_indices(found.last_device_node))
+    return int(found.device_prefix_len)
 
 
 def load(tree: RadixCache, node: Node) -> bool:
