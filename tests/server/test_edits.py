@@ -7,6 +7,7 @@ from scr.spans import Span
 from scrbench.client import request_body
 
 REPAIR, TAIL = Settings().repair_tokens, Settings().tail_tokens
+WINDOWS_ONLY = {"mention_tokens": 0}  # Random tokens recur by chance.
 
 
 def assert_reused(report, new_tokens, windows):
@@ -30,7 +31,7 @@ def test_later_mentions_are_computed_in_the_same_pass(tiny):
 
 @pytest.mark.parametrize(("removed", "added"), [(90, 0), (90, 20), (20, 90), (0, 90)])
 def test_text_after_a_changed_block_is_reused(tiny, editor, removed, added):
-    a, c, session = editor.text(100), editor.text(400), tiny.session()
+    a, c, session = editor.text(100), editor.text(400), tiny.session(scr=WINDOWS_ONLY)
     assert session.send(a + editor.text(removed) + c).reason == "first_turn"
     report = session.send(a + editor.text(added) + c)
     assert report.prefix_tokens == 100
@@ -47,11 +48,11 @@ def test_a_timestamp_near_the_start_changes(tiny, editor, length):
 
 def test_tool_results_become_one_placeholder(tiny, editor):
     stretches = [editor.text(length) for length in (80, 100, 200, 120, 180, 160)]
-    placeholder, session = editor.text(12), tiny.session()
+    placeholder, session = editor.text(12), tiny.session(scr=WINDOWS_ONLY)
     old = [token for stretch in stretches for token in stretch + editor.text(50)]
     new = [token for stretch in stretches for token in stretch + placeholder]
     session.send(old)
-    report = session.send(new, scr={"max_spans": 3})
+    report = session.send(new, scr={"max_spans": 3, **WINDOWS_ONLY})
     assert [span.length + REPAIR for span in report.spans] == [200, 180, 160 - 4]
     assert [span.shift for span in report.spans] == [-38 * 2, -38 * 4, -38 * 5]
 
@@ -64,7 +65,7 @@ def test_blocks_move(tiny, editor, order):
 
 
 def test_a_decoded_answer_survives_its_reasoning(tiny, editor):
-    prompt, session = editor.text(100), tiny.session()
+    prompt, session = editor.text(100), tiny.session(scr=WINDOWS_ONLY)
     session.send(prompt, 140)
     answer = session.reply.tokens[40:]
     report = session.send(prompt + answer + editor.text(20))
@@ -79,7 +80,7 @@ def test_recent_turns_survive_a_summary(tiny, editor):
 
 
 def test_a_hundred_turns_of_edits_and_appends(tiny, editor):
-    session, computed, total = tiny.session(), 0, 0
+    session, computed, total = tiny.session(scr=WINDOWS_ONLY), 0, 0
     session.send(editor.text(600))
     for turn in range(100):
         tokens, start = session.tokens, editor.random.randrange(50, 400)

@@ -34,7 +34,7 @@ def advance(scheduler: Any, record: Record, session: Session, chunk: int) -> int
         return 0
 
     start, pages, state = base, NO_PAGES, NO_PAGES
-    if so_far := _so_far(cache, record, session, base):
+    if so_far := _so_far(cache, record, session, range(grid, goals[-1], grid), base):
         start, pages, state = so_far.length, so_far.pages, so_far.snapshots[-1].pages
         entries.table.ledger.pin(pages)
         states.table.ledger.pin(state)
@@ -66,16 +66,17 @@ def advance(scheduler: Any, record: Record, session: Session, chunk: int) -> int
     return end - start
 
 
-def _so_far(cache: ScrCache, record: Record, session: Session, base: int) -> Record | None:
+def _so_far(
+    cache: ScrCache, record: Record, session: Session, ends: range, base: int
+) -> Record | None:
     """The record of the chunks since the tree's last state, if nothing else has a share in it."""
     last = session.records.newest
     if last is None or last.exact_len < last.length or not record.text.startswith(last.text):
         return None
-    ends = [state for state in last.snapshots[-1:] if state.position == last.length]
-    whole = ends and len(ends[0].pages) and last.base == base < last.on_device == last.length
-    aligned = last.length % math.lcm(CHECKPOINT_GRID, cache.page_size) == 0
+    states = [state for state in last.snapshots[-1:] if state.position == last.length]
+    whole = states and len(states[0].pages) and last.base == base < last.on_device == last.length
     own = cache.store.pages.ledger.unshared(last.pages) == len(last.pages)
-    return last if whole and aligned and own and last.length < record.length else None
+    return last if whole and own and last.length in ends else None
 
 
 def _room(pool: Component, wanted: int) -> bool:
