@@ -18,6 +18,7 @@ def test_a_run_goes_on(tmp_path):
     for version in range(5):
         lines = (run.folder / "versions" / str(version)).read_text().splitlines()
         assert run.load(version) == [json.loads(line) for line in lines]
+    (run.folder / "subagents/sums/archive").mkdir(exist_ok=True)  # Git keeps no empty folder.
     assert Run(run.folder / "subagents" / "sums").history[-1]["content"] == "It is 5."
 
     replies = iter([bash("tail -n 1 $ARCHIVE/result-00001"), {"content": "Again."}])

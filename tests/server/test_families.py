@@ -1,6 +1,7 @@
 """Each model family, tiny and random, in the real server against the oracle."""
 
 import pytest
+from support.servers import FIXED_REPAIR
 
 from scrbench import tiny
 
@@ -43,7 +44,7 @@ def test_latent_attention_through_sglangs_triton_backend(lab):
 )
 @pytest.mark.cpu_only
 def test_a_span_moved_a_hundred_times_is_recomputed_at_the_move_limit(lab, editor, flags, limit):
-    with lab.serve(*flags.split(), "--scr-max-record-tokens", 400) as running:
+    with lab.serve(*flags.split(), "--scr-max-record-tokens", 400, *FIXED_REPAIR) as running:
         text, reasons = editor.text(300), []
         for turn in range(101):
             prompt = editor.text(5 + turn % 2) + text

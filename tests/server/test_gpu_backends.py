@@ -53,7 +53,7 @@ def test_spliced_batches_equal_the_oracle(lab, editor, backend, page_size, class
         for own in blocks:
             session.send([token for block in own for token in block])
         prompts = [[token for block in own[::-1] for token in block] + [5] * 16 for own in blocks]
-        reports = session.send_together(prompts, scr={"repair_tokens": 3})
+        reports = session.send_together(prompts, scr={"repair_tokens": 3, "mention_tokens": 0})
         assert [len(report.spans) for report in reports] == [4, 4]
         computed = sum(report.computed_tokens for report in reports)
         assert f"#new-seq: 2, #new-token: {computed}," in running.server.output()

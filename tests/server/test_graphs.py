@@ -19,7 +19,7 @@ def replays_an_edit(running, editor):
     session, (a, b, c) = running.session(), (editor.text(120) for _ in range(3))
     session.send(editor.text(30) + a + editor.text(30) + b + editor.text(30) + c)
     logged = len(running.server.output())
-    report = session.send(a + b + c, scr={"repair_tokens": 28})
+    report = session.send(a + b + c, scr={"repair_tokens": 28, "mention_tokens": 0})
     assert (len(report.spans), report.computed_tokens) == (3, 100)
     passes = re.findall(r"Prefill batch.* graph: (\w+)", running.server.output()[logged:])
     return passes[-1] == "True"

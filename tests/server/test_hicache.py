@@ -3,6 +3,7 @@
 import pytest
 
 from scrbench import drafts
+from scrbench.client import Client
 from scrbench.edits import Editor
 
 pytestmark = pytest.mark.cpu_only
@@ -21,8 +22,9 @@ SETUPS = {
 )
 def server(request, lab):
     env = {"TEST_PATCH": "support.faults:poison_what_is_freed"}
-    flags = [*HICACHE, *SETUPS[request.param]]
+    flags = [*HICACHE, *SETUPS[request.param], "--admin-api-key", "admin"]
     with lab.serve(*flags, model=lab.model(request.param), env=env) as running:
+        running.client = Client(running.server.url, "admin")
         running.hybrid = request.param == "qwen3_5"
         yield running
 

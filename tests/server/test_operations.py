@@ -13,7 +13,10 @@ def test_metrics_and_log_lines_follow_the_reports(smol, editor):
     hostile = 'line\nbreak"}\x1b[31m'
     smol.client.generate(editor.text(5), 1)
     before, session, old = smol.client.metrics(), smol.session(session_id=hostile), editor.text(200)
-    reports = [session.send(old, 1), session.send(old[:20] + old[50:], 1)]
+    reports = [
+        session.send(old, 1),
+        session.send(old[:20] + old[50:], 1, scr={"mention_tokens": 0}),
+    ]
     usage, after = smol.client.usage(), smol.client.metrics()
 
     def grew(name):

@@ -89,4 +89,5 @@ def test_installed_but_not_selected_it_changes_nothing(lab, editor):
         assert "scr" not in reply.meta
         assert "scr" not in running.client.info()
         hooked = [line for line in running.server.output().splitlines() if "hook(s) to" in line]
-        assert all("runtime_context.publish" in line for line in hooked)
+        cpu_mode = "_create_backend|_init_kv_copy_and_warmup|LinearMethod.apply|_compute_lm_head"
+        assert all(re.search(f"runtime_context.publish|{cpu_mode}", line) for line in hooked)

@@ -1,6 +1,7 @@
 """SCR computes no more than stock SGLang: not for sessions, and not for users without one."""
 
 import pytest
+from support.servers import FIXED_REPAIR
 
 from scrbench import traffic
 from scrbench.client import request_body
@@ -48,7 +49,9 @@ def test_a_request_uses_the_prompt_of_one_that_still_decodes(tiny, editor):
 @pytest.mark.release
 def test_longest_prefix_first_counts_spans(lab, editor):
     """The edit has no prefix in the tree, and the others have 300 tokens each."""
-    with lab.serve("--schedule-policy", "lpm", "--max-running-requests", 1) as running:
+    with lab.serve(
+        "--schedule-policy", "lpm", "--max-running-requests", 1, *FIXED_REPAIR
+    ) as running:
         client, old, shared = running.client, editor.text(900), editor.text(300)
         client.generate(old, 1, session_id="edits")
         client.generate(shared, 1)

@@ -20,6 +20,8 @@ from scrbench.edits import Editor
 from scrbench.oracle import TOLERANCES, Oracle, SessionOracle
 
 ROOT = Path(__file__).parents[2]
+# For tests that count tokens: random ones recur by chance, and would be taken for mentions.
+FIXED_REPAIR = ["--scr-repair-tokens", 48, "--scr-mention-tokens", 0]
 RETRACT_OFTEN = {"SGLANG_TEST_RETRACT": "1"}
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from scr.plan import Bounds
 from scr.records import Match, Snapshot
@@ -23,7 +23,6 @@ from scr_sglang.seams import Node, Req
 if TYPE_CHECKING:
     import torch
 
-    from scr_sglang.memory.host import HostTier
     from scr_sglang.seams import RadixCache
 
 Transfer = Callable[[], None]  # Moves entries or states on the current stream, without waiting.
@@ -57,6 +56,16 @@ class Remains:
     snapshots: list[Snapshot] = field(default_factory=list)
 
 
+class Tier(Protocol):
+    """A pool's part of host memory; see `host`."""
+
+    table: PageTable
+
+    def evict(self, amount: int, before: float = ...) -> int: ...
+    def tree_left_device(self, amount: int) -> None: ...
+    def tree_age(self) -> int: ...
+
+
 class Component(ABC):
     """In the order of a request's life. Only requests with a session come here."""
 
@@ -64,7 +73,7 @@ class Component(ABC):
     unit: int  # SGLang counts this many for each of the ledger's pages.
     residents: Residents[Any]
     table: PageTable
-    host: HostTier | None = None
+    host: Tier | None = None
 
     def __init__(self, tree: RadixCache, store: SessionStore) -> None:
         self.tree, self.store = tree, store
