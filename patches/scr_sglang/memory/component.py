@@ -82,6 +82,10 @@ class Component(ABC):
     def available(self) -> int:
         return int(self.table.allocator.available_size())
 
+    def evict(self, amount: int, before: float = float("inf")) -> int:
+        """`Residents.evict`, as SGLang counts."""
+        return self.unit * self.residents.evict(-(-amount // self.unit), before=before)
+
     def allocate(self, pages: int) -> torch.Tensor | None:
         """Slots for so many pages, evicting if need be."""
         wanted = pages * self.unit

@@ -58,7 +58,7 @@ class SharedEviction(RadixCache):
             return evict_tree(request)
         pools = self.pools
         short = compat.shortfall(request, {pool.kind: pool.available() for pool in pools})
-        spare = {pool.kind: _free(pool, short[pool.kind], before=0) for pool in pools}
+        spare = {pool.kind: pool.evict(short[pool.kind], before=0) for pool in pools}
         self._short = {kind: short[kind] - spare[kind] for kind in spare}
         sizes = [pool.tree_size() for pool in pools]
         try:
@@ -69,7 +69,7 @@ class SharedEviction(RadixCache):
             if pool.host:
                 pool.host.tree_left_device(size - pool.tree_size())
             freed = compat.add_evicted(result, pool.kind, spare[pool.kind])
-            compat.add_evicted(result, pool.kind, _free(pool, short[pool.kind] - freed))
+            compat.add_evicted(result, pool.kind, pool.evict(short[pool.kind] - freed))
         return result
 
     def _evict_device_next_node(
@@ -80,7 +80,7 @@ class SharedEviction(RadixCache):
 
         def older_records_suffice(leaf: Node | None) -> bool:
             short = self._short.get(pool.kind, 0) - tracker[kind]
-            freed = _free(pool, short, before=pool.tree_age(leaf))
+            freed = pool.evict(short, before=pool.tree_age(leaf))
             tracker[kind] += freed
             return 0 < short <= freed
 
@@ -104,7 +104,3 @@ class SharedEviction(RadixCache):
     def _idle(self, kind: Any) -> int:
         pools = self.pools
         return sum(pool.residents.ledger.idle * pool.unit for pool in pools if pool.kind == kind)
-
-
-def _free(pool: Component, amount: int, before: float = float("inf")) -> int:
-    return pool.unit * pool.residents.evict(-(-amount // pool.unit), before=before)

@@ -80,5 +80,5 @@ def _so_far(
 
 
 def _room(pool: Component, wanted: int) -> bool:
-    pool.residents.evict(-(-(wanted - pool.available()) // pool.unit), before=0)
+    pool.evict(wanted - pool.available(), before=0)
     return pool.available() >= wanted
