@@ -22,7 +22,7 @@ class FlopModel:
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> "FlopModel":
-        """From a Transformers text config. MLPs are taken to be gated."""
+        """From a Transformers text config. MLPs are taken to be gated, and windows to be full."""
         width, layers = config["hidden_size"], config["num_hidden_layers"]
         heads = config["num_attention_heads"]
         head_size = config.get("head_dim") or width // heads
@@ -52,7 +52,9 @@ class FlopModel:
             active += config.get("shared_expert_intermediate_size") or 0
         dense_layers = config.get("first_k_dense_replace") or 0
         weights += 3 * width * (dense_layers * dense + (layers - dense_layers) * active)
-        return cls(2 * weights, (layers - linear) * per_pair)
+        sliding = (config.get("layer_types") or []).count("sliding_attention")
+        in_windows = sliding * per_pair * (config.get("sliding_window") or 0)
+        return cls(2 * weights + in_windows, (layers - linear - sliding) * per_pair)
 
     def of_gaps(self, gaps: Iterable[Gap]) -> float:
         return sum(

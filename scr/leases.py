@@ -27,13 +27,21 @@ class Lease:
     sources: Pages
 
     @classmethod
-    def take(cls, ledger: PageLedger, match: Match, plan: Plan, prefix_len: int) -> "Lease":
-        """Pin what the plan reads, until `release`."""
+    def take(
+        cls, ledger: PageLedger, match: Match, plan: Plan, prefix_len: int, window: int = 0
+    ) -> "Lease":
+        """Pin what the plan reads, until `release`.
+
+        A sliding `window` at the end of what could be borrowed is copied. With that the prefix
+        can grow over entries that the tree has without their window.
+        """
         record, size, first = match.record, match.record.page_size, plan.spans[0]
         borrowed_end = prefix_len
-        if record.base <= prefix_len == first.target == first.source:
+        in_place = record.base <= prefix_len or (window and first.end <= match.common)
+        if in_place and prefix_len == first.target == first.source:
             # Whole pages only: the request writes into the page in which the span ends.
-            borrowed_end = first.end // size * size
+            borrowed_end = max((first.end - window) // size * size, prefix_len)
+            prefix_len = max(prefix_len, min(record.base, borrowed_end))
         borrowed = NO_PAGES
         if borrowed_end > prefix_len:
             start, end = (prefix_len - record.base) // size, (borrowed_end - record.base) // size

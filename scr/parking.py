@@ -9,11 +9,11 @@ from typing import Generic, Protocol, TypeVar
 
 import numpy as np
 
-from scr.records import Parked, Record, Snapshot
+from scr.records import Parked, Record, Snapshot, Window
 from scr.residents import Clock, Residents
 from scr.slots import NO_PAGES, PageLedger, Pages
 
-H = TypeVar("H", Record, Snapshot)
+H = TypeVar("H", Record, Snapshot, Window)
 
 
 class Mover(Protocol):

@@ -8,12 +8,12 @@ from itertools import islice
 import numpy as np
 from numpy.typing import NDArray
 
-from scr import repair
+from scr import repair, sliding
 from scr.config import MAX_SPANS, Settings
 from scr.records import Match, Snapshot
 from scr.report import Reason, Report
 from scr.slots import NO_PAGES
-from scr.spans import Span, total_length
+from scr.spans import Gap, Span, total_length
 
 # Every move rounds the keys again. By KV dtype: the moves after which a token is recomputed.
 MAX_MOVES = {"float32": 10_000, "float16": 128, "bfloat16": 16, "float8_e4m3fn": 2}
@@ -35,6 +35,8 @@ class Bounds:
     max_moves: int
     hybrid: bool = False
     checkpoints: tuple[int, ...] = ()  # Where the tree has a state of the record's exact part.
+    window: int = 0  # Of sliding-window layers that have their own pool.
+    windows: tuple[Gap, ...] = ()  # The stretches of the record that this pool has.
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,7 +82,10 @@ def make_plan(match: Match, bounds: Bounds, settings: Settings) -> Plan:
         return plan
     unchanged = plan.spans[: -len(edited)]
     splits = settings.max_spans - sum(span.shift != 0 for span in edited)
-    kept = repair.without_mentions(match, edited, splits, settings)
+    starts = None
+    if bounds.window:
+        starts = sliding.gap_starts(edited, bounds.windows, bounds.window, len(match.prompt))
+    kept = repair.without_mentions(match, edited, splits, settings, starts)
     exact_len = plan.exact_len
     if exact_len == edited[0].target and not (plan.snapshot and unchanged):
         exact_len = kept[0].target
@@ -120,6 +125,7 @@ def resume_plan(match: Match, bounds: Bounds, settings: Settings) -> Plan:
     if not plan.spans:
         return plan
     whole = len(plan.spans) == 1 and not match.runs and plan.start <= record.exact_len
+    whole &= not record.ages[plan.spans[0].end :].any()  # Or it would compute what it had reused.
     if plan.snapshot:
         whole &= plan.spans[0].end == plan.snapshot.position
     return plan if whole else Plan(reason=Reason.EVICTED)
@@ -187,6 +193,14 @@ def _choose(match: Match, bounds: Bounds, settings: Settings, source_limit: int)
     if not moved and not unmoved:
         return Plan(reason=Reason.MOVE_LIMIT)
 
+    if bounds.window:
+        moved, unmoved = (
+            sliding.cut_back(spans, bounds.windows, bounds.window, shortest)
+            for spans in (moved, unmoved)
+        )
+        if not moved and not unmoved:
+            return Plan(reason=Reason.EVICTED)
+
     chosen = _longest(moved, settings.max_spans) + _longest(unmoved, MAX_SPANS)
     if not chosen:
         return Plan(reason=Reason.MAX_SPANS)
@@ -208,7 +222,7 @@ def _candidates(match: Match, bounds: Bounds, settings: Settings, limit: int) ->
     # The common prefix follows no change, so it needs no repair. Its exact part is left to the
     # tree: reusing that as a span would make an exact request private for nothing.
     start = max(bounds.prefix_len, match.record.base)
-    if _reuses_prefix(bounds, settings):
+    if _reuses_prefix(bounds, settings) or bounds.window:
         start = bounds.prefix_len
     elif bounds.hybrid and match.common <= match.record.exact_len:
         start = match.common

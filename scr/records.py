@@ -47,6 +47,24 @@ class Snapshot:
 
 
 @dataclass(eq=False, slots=True)
+class Window:
+    """The sliding-window layers' entries for a stretch of whole pages."""
+
+    start: int
+    pages: Pages
+    page_size: int
+    extra: bool  # Stock SGLang would have freed them.
+    users: int = 1  # The records and requests that list it.
+    worth_parking: bool = True
+    parked: Parked | None = None
+
+    @property
+    def end(self) -> int:
+        parked = len(self.parked.pages) if self.parked else 0
+        return self.start + max(len(self.pages), parked) * self.page_size
+
+
+@dataclass(eq=False, slots=True)
 class Record:
     """A prompt followed by its reply.
 
@@ -64,6 +82,7 @@ class Record:
     ages: NDArray[np.uint16]  # Per token: how many edits before it its entry has outlived.
     exact_len: int  # Entries from here on are approximate.
     snapshots: list[Snapshot] = field(default_factory=list)
+    windows: list[Window] = field(default_factory=list)
     following: int | None = None  # The token after its last, if one is known.
     superseded: bool = False
     parked: Parked | None = None

@@ -47,11 +47,16 @@ def windows(match: Match, settings: Settings) -> list[int]:
 
 
 def without_mentions(
-    match: Match, spans: Sequence[Span], splits: int, settings: Settings
+    match: Match,
+    spans: Sequence[Span],
+    splits: int,
+    settings: Settings,
+    starts: NDArray[np.bool_] | None = None,
 ) -> list[Span]:
     """`spans`, less a window at each of the likeliest mentions that the budget pays for.
 
-    At most `splits` windows may make two spans of one, and some span always remains.
+    At most `splits` windows may make two spans of one, and some span always remains. `starts`
+    marks the positions at which a gap may start, if not all.
     """
     reused = np.zeros(len(match.prompt) + _MENTION_WINDOW, dtype=np.bool_)
     for span in spans:
@@ -65,7 +70,7 @@ def without_mentions(
         end += _stub(reused[end:], settings.min_span_tokens)
         cost = int(np.count_nonzero(reused[start:end]))
         split = bool(reused[start - 1] and reused[start : end + 1].all())
-        if cost <= budget and split <= splits:
+        if cost <= budget and split <= splits and (starts is None or starts[start]):
             reused[start:end], budget, splits = False, budget - cost, splits - split
     return [part for span in spans for part in span.where(reused[span.target : span.end])]
 

@@ -40,7 +40,7 @@ class Residents(Generic[H]):
         """`least` pages are taken at a time, or each decoding step would come back for one."""
         self.ledger = ledger
         self.evicting: Callable[[H], None] | None = None  # Hears first. It may drop holders.
-        self._clock, self._shrunk, self._least = clock, shrunk, least
+        self._clock, self.shrunk, self._least = clock, shrunk, least
         self._used_at: OrderedDict[H, int] = OrderedDict()  # Least recent first.
         self._spare: OrderedDict[H, None] = OrderedDict()
 
@@ -62,6 +62,11 @@ class Residents(Generic[H]):
             self._spare[holder] = None
         else:
             self._spare.pop(holder, None)
+
+    def defer(self, holder: H) -> None:
+        """If it is spare, let it go after the others that are."""
+        if holder in self._spare:
+            self._spare.move_to_end(holder)
 
     def is_spare(self, holder: H) -> bool:
         return holder in self._spare
@@ -100,7 +105,7 @@ class Residents(Generic[H]):
                 self.keep_only(holder, 0, end)
                 if order is self._used_at and not len(holder.pages):
                     self.drop(holder)
-                self._shrunk(holder)
+                self.shrunk(holder)
         if (
             (short := pages - held + self.ledger.idle) > 0
             and self.ledger.idle
@@ -126,4 +131,4 @@ class Residents(Generic[H]):
             wanted = self.ledger.idle > target and not self.ledger.all_pinned(holder.pages)
             if wanted and self._announce(holder):
                 self.drop(holder)
-                self._shrunk(holder)
+                self.shrunk(holder)

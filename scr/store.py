@@ -13,11 +13,14 @@ from typing import Any
 from scr.config import Settings
 from scr.leases import Lease
 from scr.parking import Mover, Parking
-from scr.records import Match, Record, Snapshot
+from scr.records import Match, Record, Snapshot, Window
 from scr.residents import Clock, Residents
 from scr.sessions import Session, Sessions
 from scr.slots import NO_PAGES, PageLedger, Pages
 from scr.spans import Tokens
+from scr.windows import WindowKeeper
+
+Holder = Record | Snapshot | Window
 
 _EVICTED_AT_ONCE = 128  # Tokens.
 _REPLACED_TOKENS = 16
@@ -31,15 +34,22 @@ class SessionStore:
         pages: PageLedger,
         page_size: int,
         states: PageLedger | None = None,
+        windows: PageLedger | None = None,
     ) -> None:
         """With `states`, a record's pages are of use only up to its last snapshot."""
         self.clock = Clock()
         self.sessions = Sessions(settings, self._forget_all)
         least = math.ceil(_EVICTED_AT_ONCE / page_size)
         self.pages = Residents(pages, self.clock, self._pages_evicted, least)
-        self.states = Residents(
-            states or PageLedger(0, lambda _: None), self.clock, self._state_evicted
-        )
+        nothing = PageLedger(0, lambda _: None)
+        self.states = Residents(states or nothing, self.clock, self._state_evicted)
+        sliding: Residents[Window] = Residents(windows or nothing, self.clock, _ignore, least)
+        self.windows = WindowKeeper(sliding, page_size, self.drop)
+        self._pools: dict[type, Residents[Any]] = {
+            Record: self.pages,
+            Snapshot: self.states,
+            Window: sliding,
+        }
         self.approximate: dict[Record, Session] = {}  # What a refresh could heal, oldest first.
         self.tokens = 0  # Of all records.
         self._settings, self._page_size, self._hybrid = settings, page_size, states is not None
@@ -47,19 +57,17 @@ class SessionStore:
         self._hosts: dict[type, Parking[Any]] = {}  # By the kind of holder.
 
     def add_host(self, pool: Residents[Any], ledger: PageLedger, mover: Mover) -> Parking[Any]:
-        """Give `pages` or `states` a tier in host memory."""
-        kind, shrunk = Record, self._pages_evicted
-        if pool is self.states:
-            kind, shrunk = Snapshot, self._state_evicted  # type: ignore[assignment]
-        self._hosts[kind] = parking = Parking(pool, ledger, mover, self.clock, shrunk)
+        """Give one of the pools a tier in host memory."""
+        (kind,) = (kind for kind, own in self._pools.items() if own is pool)
+        self._hosts[kind] = parking = Parking(pool, ledger, mover, self.clock, pool.shrunk)
         pool.evicting = parking.park
         return parking
 
-    def restore(self, holder: Record | Snapshot) -> bool:
+    def restore(self, holder: Holder) -> bool:
         """Have on the device all that it holds. False if there is no room."""
         return holder.parked is None or self._hosts[type(holder)].restore(holder)
 
-    def drop(self, holder: Record | Snapshot) -> None:
+    def drop(self, holder: Holder) -> None:
         """Free its pages in both tiers."""
         self._device(holder).drop(holder)
         if holder.parked:
@@ -81,7 +89,7 @@ class SessionStore:
 
     def touch(self, record: Record) -> None:
         """A request that waits for these entries keeps them young, as it does its tree prefix."""
-        holders: list[Record | Snapshot] = [record, *record.snapshots[-2:]]
+        holders: list[Holder] = [record, *record.snapshots[-2:], *record.windows[-2:]]
         for holder in holders:
             self._device(holder).used(holder)
             if holder.parked:
@@ -110,6 +118,7 @@ class SessionStore:
         lease: Lease | None = None,
         match: Match | None = None,
         snapshots: Sequence[Snapshot] = (),
+        windows: Sequence[Window] = (),
         spare: bool = False,
         following: int | None = None,
     ) -> Record | None:
@@ -129,6 +138,7 @@ class SessionStore:
         record.snapshots = [s for s in snapshots if s.held and s.position <= len(tokens)]
         for snapshot in record.snapshots:
             snapshot.records.append(record)
+        record.windows = self.windows.share(windows, len(tokens))
         self.pages.add(record, spare=spare)
 
         # The tree has all of an exact record that a prompt appends to.
@@ -151,8 +161,7 @@ class SessionStore:
 
     def trim(self) -> None:
         """Hold the operator's bounds."""
-        pools: list[Residents[Any]] = [self.pages, self.states]
-        for pool in (*pools, *(host.copies for host in self._hosts.values())):
+        for pool in (*self._pools.values(), *(host.copies for host in self._hosts.values())):
             pool.trim(self._settings.pool_fraction)
         while self.tokens > self._settings.max_record_tokens:
             self.forget(self.pages.oldest_spare() or next(iter(self._owners)))
@@ -174,15 +183,17 @@ class SessionStore:
 
     def _set_spare(self, record: Record, spare: bool, after: int) -> None:
         record.superseded = spare
-        flags: dict[Record | Snapshot, bool] = {record: spare}
+        flags: dict[Holder, bool] = {record: spare}
         flags |= {s: spare or s.extra for s in record.snapshots if s.position > after}
+        for window in (window for window in record.windows if window.end > after):
+            flags[window], window.worth_parking = spare or window.extra, not spare
         for holder, flag in flags.items():
             self._device(holder).set_spare(holder, flag)
             if holder.parked:
                 self._hosts[type(holder)].copies.set_spare(holder.parked, flag)
 
-    def _device(self, holder: Record | Snapshot) -> Residents[Any]:
-        return self.pages if isinstance(holder, Record) else self.states
+    def _device(self, holder: Holder) -> Residents[Any]:
+        return self._pools[type(holder)]
 
     def _has_a_place(self, record: Record) -> bool:
         return record in self.pages or record.parked is not None
@@ -191,6 +202,7 @@ class SessionStore:
         self._owners[record].version += 1
         for snapshot in [s for s in record.snapshots if s.position > record.held]:
             self._unlist(record, snapshot)
+        self.windows.shorten(record, record.held)
         self._cut_to_last_state(record)
 
     def _state_evicted(self, snapshot: Snapshot) -> None:
@@ -227,6 +239,7 @@ class SessionStore:
         self.tokens -= record.length
         self.approximate.pop(record, None)
         self.drop(record)
+        self.windows.shorten(record, 0)
         for snapshot in list(record.snapshots):
             self._unlist(record, snapshot)
 
@@ -235,6 +248,10 @@ class SessionStore:
         snapshot.records.remove(record)
         if not snapshot.records:
             self.drop(snapshot)
+
+
+def _ignore(window: Window) -> None:
+    """A plan is checked against what is held when its request is admitted."""
 
 
 def _inherited(lease: Lease) -> list[Snapshot]:

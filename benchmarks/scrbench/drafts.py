@@ -12,21 +12,24 @@ ALGORITHMS = ("NEXTN", "EAGLE", "EAGLE3", "NGRAM")
 COMMON_TOKENS = (1000, 1001)
 
 
-def build(algorithm: str, base: Path, folder: Path, branches: int = 1) -> tuple[Path, list[object]]:
+def build(
+    algorithm: str, base: Path, folder: Path, branches: int = 1, llama: Path | None = None
+) -> tuple[Path, list[object]]:
     """A target made from `base`, and the flags that make the server speculate for it.
 
     The target answers mostly with `COMMON_TOKENS`. So does a draft, which shares its head, and
-    is right half of the time. NEXTN takes a Qwen3.5, and the EAGLEs a Llama.
+    is right half of the time. NEXTN takes a Qwen3.5, and the EAGLEs a Llama, or any
+    model with a `llama` of its width for the draft.
     """
     torch.manual_seed(0)
     target = Path(shutil.copytree(base, folder / "target"))
-    weights, config = load_file(base / "model.safetensors"), _config(base)
+    weights, config = load_file(base / "model.safetensors"), _config(llama or base)
     head, width = weights["lm_head.weight"], config["hidden_size"]
     head[list(COMMON_TOKENS)] = torch.tensor([[20], [-20]]) * head[COMMON_TOKENS[0]]
     last = f"model.layers.{config['num_hidden_layers'] - 1}."
     layer = {
         name.removeprefix(last): _like(weight)
-        for name, weight in weights.items()
+        for name, weight in load_file((llama or base) / "model.safetensors").items()
         if name.startswith(last)
     }
     flags: list[object] = ["--speculative-algorithm", algorithm]
@@ -52,7 +55,7 @@ def build(algorithm: str, base: Path, folder: Path, branches: int = 1) -> tuple[
             config["eagle_config"] = {"eagle_aux_hidden_state_layer_ids": [0, 1]}
             for name in (f"layers.0.self_attn.{part}_proj.weight" for part in "qkv"):
                 own[name] = torch.cat([own[name], _like(own[name])], dim=1)
-        draft = Path(shutil.copytree(base, folder / "draft"))
+        draft = Path(shutil.copytree(llama or base, folder / "draft"))
         save_file(own, draft / "model.safetensors")
         (draft / "config.json").write_text(json.dumps(config))
         flags += ["--speculative-draft-model-path", draft]

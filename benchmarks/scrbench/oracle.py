@@ -8,12 +8,19 @@ import copy
 import inspect
 import sys
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
-from transformers import AutoModelForCausalLM, DynamicCache
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    DynamicCache,
+)
 
 from scr.report import Report
 from scr.spans import Span
@@ -41,8 +48,12 @@ class Transcript:
 
 
 class Oracle:
+    decoding_window: int | None = None  # If a reply's tokens read another window than a prompt's.
+
     def __init__(self, model: str | Path, device: str = "cpu") -> None:
-        self.model = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+        sees = hasattr(AutoConfig.from_pretrained(model), "vision_config")
+        kind = AutoModelForImageTextToText if sees else AutoModelForCausalLM
+        self.model = kind.from_pretrained(model, dtype=torch.float32)
         self.model.eval().to(device)
         self._config = self.model.config.get_text_config()
         self._kinds = getattr(self._config, "layer_types", None) or []
@@ -81,15 +92,14 @@ class Oracle:
             done = span.end
 
         spliced = done, self._state(cache)
-        stops = (
-            [len(prompt) - withheld, max(len(tokens) - 1, len(prompt))]
-            if self.linear_layers
-            else []
-        )
+        stops = [len(prompt) - withheld, max(len(tokens) - 1, len(prompt))]
+        if not (self.linear_layers or self.decoding_window):
+            stops = []
         logits, states = [], []
         for stop in [*stops, len(tokens)]:
             keep = stop - max(done, len(prompt) - 1)
-            logits += self._forward(tokens, done, stop, cache, keep)
+            with self._decoding() if done >= len(prompt) else nullcontext():
+                logits += self._forward(tokens, done, stop, cache, keep)
             states.append(self._state(cache))
             done = stop
         layers = (item for item in enumerate(cache.layers) if item[0] not in self.linear_layers)
@@ -117,6 +127,11 @@ class Oracle:
         rest = self.run(source.tokens[:position], [], [Span(0, 0, start)], source, False, state)
         return rest.states["prompt"]
 
+    def _decoding(self) -> AbstractContextManager[object]:
+        if self.decoding_window is None:
+            return nullcontext()
+        return patch.object(self._config, "sliding_window", self.decoding_window)
+
     def _state(self, cache: Any) -> State:
         return {layer: copy.deepcopy(cache.layers[layer]) for layer in self.linear_layers}
 
@@ -130,8 +145,8 @@ class Oracle:
 
     def _move(self, keys: torch.Tensor, span: Span, layer: int) -> torch.Tensor:
         """Undo the rotation of the source positions, and apply that of the target's."""
-        rotate = sys.modules[type(self.model).__module__].apply_rotary_pos_emb
-        rotary = self.model.model.rotary_emb
+        apply = sys.modules[type(self.model).__module__].apply_rotary_pos_emb
+        rotary = self.model.get_decoder().rotary_emb
         per_kind = "layer_type" in inspect.signature(rotary.forward).parameters
 
         def angles(start: int) -> Any:
@@ -140,10 +155,13 @@ class Oracle:
                 positions = positions.expand(3, 1, -1)
             return rotary(keys, positions, *([self._kinds[layer]] if per_kind else []))
 
+        def rotate(x: torch.Tensor, *turn: torch.Tensor) -> Any:
+            alone = "x" in inspect.signature(apply).parameters
+            return apply(x, *turn) if alone else apply(x, x, *turn)[1]
+
         cos, sin = angles(span.source)
         scale = cos**2 + sin**2
-        _, plain = rotate(keys, keys, cos / scale, -sin / scale)
-        return rotate(plain, plain, *angles(span.target))[1]
+        return rotate(rotate(keys, cos / scale, -sin / scale), *angles(span.target))
 
 
 def token_errors(expected: Transcript, reply: Reply) -> list[float]:

@@ -6,14 +6,10 @@ from typing import Any
 
 import torch
 from safetensors.torch import save_file
-from transformers import (
-    AutoConfig,
-    AutoModelForCausalLM,
-    AutoModelForImageTextToText,
-    AutoTokenizer,
-)
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from scr.config import DEFAULT_MODEL
+from scrbench import vision
 
 _COMMON = {
     "hidden_size": 64,
@@ -78,6 +74,26 @@ FAMILIES: dict[str, dict[str, Any]] = {
         "sliding_window": 128,
         "tie_word_embeddings": True,
     },
+    "gpt_oss": {
+        "model_type": "gpt_oss",
+        "num_hidden_layers": 4,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "sliding_window": 128,
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+        "rope_parameters": {**_YARN, "beta_fast": 32.0, "beta_slow": 1.0, "truncate": False},
+    },
+    "gemma4": {
+        "model_type": "gemma4_text",
+        "num_hidden_layers": 6,
+        "layer_types": ["sliding_attention", "full_attention"] * 3,
+        "num_kv_shared_layers": 2,
+        "sliding_window": 128,
+        "global_head_dim": 128,
+        "hidden_size_per_layer_input": 16,
+        "vocab_size_per_layer_input": 49152,
+        "tie_word_embeddings": True,
+    },
     "deepseek_v3": {
         "model_type": "deepseek_v3",
         "num_key_value_heads": 4,
@@ -91,10 +107,12 @@ FAMILIES: dict[str, dict[str, Any]] = {
         "rope_parameters": {**_YARN, "mscale": 1.0, "mscale_all_dim": 1.0},
     },
     "qwen3_5": {"model_type": "qwen3_5_text", **_QWEN3_5},
+    "qwen3_5_vision": {"model_type": "qwen3_5_text", **_QWEN3_5},
     "qwen3_5_moe": {"model_type": "qwen3_5_moe_text", **_QWEN3_5, **_EXPERTS},
     "qwen3_next": {"model_type": "qwen3_next", **_HYBRID, **_EXPERTS},
     "gpt2": {"model_type": "gpt2", "num_key_value_heads": 4, "head_dim": 16, "n_inner": 128},
 }
+_WITH_VISION = {"qwen3_5_vision": vision.qwen, "gemma4": vision.gemma}
 
 
 def build(family: str, folder: Path, seed: int = 0, **changes: Any) -> Path:
@@ -104,6 +122,12 @@ def build(family: str, folder: Path, seed: int = 0, **changes: Any) -> Path:
     for name, weight in model.named_parameters():
         if name.endswith("A_log"):  # A long memory, or a wrong state would go unseen.
             weight.data.uniform_(-7, -4)
+        if family == "gemma4" and name.endswith("q_norm.weight"):
+            weight.data.fill_(0.2)  # Gemma 4 has no other scale on its attention scores.
+        if name.endswith("sinks"):  # Large enough to matter. SGLang keeps them in bfloat16.
+            weight.data.copy_(torch.randn_like(weight).add(3).bfloat16())
+    if family in _WITH_VISION:
+        return _WITH_VISION[family](model, folder)
     model.save_pretrained(folder)
     AutoTokenizer.from_pretrained(DEFAULT_MODEL).save_pretrained(folder)
     return folder
@@ -111,26 +135,7 @@ def build(family: str, folder: Path, seed: int = 0, **changes: Any) -> Path:
 
 def add_vision(base: Path, folder: Path) -> Path:
     """The Qwen3.5 text model `base` as a `ConditionalGeneration` checkpoint, as Qwen3.6 ships."""
-    text = AutoModelForCausalLM.from_pretrained(base)
-    vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2}
-    marks = ("image_token_id", "video_token_id", "vision_start_token_id", "vision_end_token_id")
-    config = AutoConfig.for_model(
-        "qwen3_5",
-        text_config=text.config.to_dict(),
-        vision_config={**vision, "out_hidden_size": text.config.hidden_size},
-        **{name: number for number, name in enumerate(marks, start=10)},
-    )
-    model = AutoModelForImageTextToText.from_config(config)
-    model.model.language_model.load_state_dict(text.model.state_dict())
-    model.lm_head.load_state_dict(text.lm_head.state_dict())
-    model.save_pretrained(folder)
-    AutoTokenizer.from_pretrained(base).save_pretrained(folder)
-    for file, key, kind in (
-        ("preprocessor_config.json", "image_processor_type", "Qwen2VLImageProcessor"),
-        ("video_preprocessor_config.json", "video_processor_type", "Qwen3VLVideoProcessor"),
-    ):
-        (folder / file).write_text(json.dumps({key: kind, "processor_class": "Qwen3VLProcessor"}))
-    return folder
+    return vision.qwen(AutoModelForCausalLM.from_pretrained(base), folder)
 
 
 def build_adapter(base: Path, folder: Path, rank: int = 8) -> tuple[Path, Path]:

@@ -4,6 +4,7 @@ import dataclasses
 import importlib.util
 import inspect
 from collections.abc import Mapping
+from functools import cache
 from typing import Any, NamedTuple
 
 import sglang
@@ -19,9 +20,10 @@ class _Fields(NamedTuple):
 
 
 # The pools, by the number of their `ComponentType`, and their fields in an eviction's messages.
-ENTRIES, STATES = 0, 2
+ENTRIES, WINDOWS, STATES = 0, 1, 2
 _FIELDS = {
     ENTRIES: _Fields("num_tokens", "full_tokens", "num_tokens_evicted"),
+    WINDOWS: _Fields("window_num_tokens", "window_tokens", "window_num_tokens_evicted"),
     STATES: _Fields("mamba_num", "state_slots", "mamba_num_evicted"),
 }
 
@@ -47,7 +49,7 @@ def request_class() -> Any:
     return importlib.import_module(name).Req
 
 
-def new_batch(scheduler: Any, cache: Any, reqs: list[Any]) -> Any:
+def new_batch(scheduler: Any, tree: Any, reqs: list[Any]) -> Any:
     from sglang.srt.managers.schedule_batch import ScheduleBatch
 
     takes_overlap = "enable_overlap" in inspect.signature(ScheduleBatch.init_new).parameters
@@ -55,7 +57,7 @@ def new_batch(scheduler: Any, cache: Any, reqs: list[Any]) -> Any:
         reqs,
         scheduler.req_to_token_pool,
         scheduler.token_to_kv_pool_allocator,
-        cache,
+        tree,
         scheduler.model_config,
         spec_algorithm=scheduler.spec_algorithm,
         **({"enable_overlap": False} if takes_overlap else {}),
@@ -78,8 +80,8 @@ def shortfall(request: Any, free: Mapping[Any, int]) -> dict[Any, int]:
     It names that, or else its whole demand.
     """
     if hasattr(request, "full_tokens"):
-        return {kind: getattr(request, _FIELDS[kind].demand) - free[kind] for kind in free}
-    return {kind: getattr(request, _FIELDS[kind].shortfall) for kind in free}
+        return {kind: _read(request, _FIELDS[kind].demand) - free[kind] for kind in free}
+    return {kind: _read(request, _FIELDS[kind].shortfall) for kind in free}
 
 
 def after_freeing(request: Any, freed: Mapping[Any, int]) -> Any:
@@ -87,14 +89,14 @@ def after_freeing(request: Any, freed: Mapping[Any, int]) -> Any:
     if hasattr(request, "full_tokens"):
         return request
     names = {_FIELDS[kind].shortfall: amount for kind, amount in freed.items()}
-    rest = {name: max(getattr(request, name) - amount, 0) for name, amount in names.items()}
-    return dataclasses.replace(request, **rest)
+    rest = (_field(name, max(_read(request, name) - n, 0)) for name, n in names.items())
+    return dataclasses.replace(request, **dict(rest))
 
 
 def add_evicted(result: Any, kind: Any, amount: int) -> int:
     """Count `amount` in an eviction's result. Returns the pool's total."""
-    total: int = getattr(result, _FIELDS[kind].evicted) + amount
-    setattr(result, _FIELDS[kind].evicted, total)
+    total = _read(result, _FIELDS[kind].evicted) + amount
+    setattr(result, *_field(_FIELDS[kind].evicted, total))
     return total
 
 
@@ -103,8 +105,51 @@ def room_for(kind: Any, wanted: int, free: int) -> Any:
     from sglang.srt.mem_cache import base_prefix_cache, unified_radix_cache
 
     if hasattr(unified_radix_cache, "KVDemand"):
-        return unified_radix_cache.KVDemand(**{_FIELDS[kind].demand: wanted})
-    return base_prefix_cache.EvictParams(**{_FIELDS[kind].shortfall: wanted - free})
+        return unified_radix_cache.KVDemand(**dict([_field(_FIELDS[kind].demand, wanted)]))
+    return base_prefix_cache.EvictParams(**dict([_field(_FIELDS[kind].shortfall, wanted - free)]))
+
+
+def _read(message: Any, name: str) -> int:
+    name, _ = _field(name, 0)
+    value = getattr(message, name)
+    return int(value.get(window_name(), 0) if isinstance(value, Mapping) else value)
+
+
+def _field(name: str, amount: int) -> tuple[str, Any]:
+    if not name.startswith("window"):
+        return name, amount
+    if window_name() is None:
+        return name.replace("window", "swa"), amount
+    return name, {window_name(): amount}
+
+
+@cache
+def window_name() -> str | None:
+    """Newer releases can have several window pools, and name each."""
+    from sglang.srt.mem_cache.base_swa_memory_pool import BaseSWAKVPool
+
+    return getattr(BaseSWAKVPool, "WINDOW_SUB_POOL", None)
+
+
+def window_budget(adder: Any) -> int:
+    """The slots of the window pool that the batch has yet to claim."""
+    budget = adder.memory_budget
+    return int(budget.remaining_window_tokens if window_name() else budget.remaining_swa)
+
+
+def window_start(row: Any) -> int:
+    """Where the window entries that the request owns begin."""
+    return int(row.get_evicted_seqlen(_window_key()))
+
+
+def set_window_start(row: Any, position: int) -> None:
+    row.set_evicted_seqlen(_window_key(), position)
+
+
+def _window_key() -> Any:
+    from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
+
+    return window_name() or ComponentType.SWA
 
 
 def splits_draft_prefills() -> bool:

@@ -104,6 +104,22 @@ def mla_table() -> list[Hook]:
     return [Hook("scheduler", target, AROUND, "forward.mla:read_the_pool", reason)]
 
 
+def window_table() -> list[Hook]:
+    observer = "managers.scheduler_components.pool_stats_observer.SchedulerPoolStatsObserver"
+    held = "session_held_window_tokens" if compat.window_name() else "session_held_swa_tokens"
+    # fmt: off
+    rows = [
+        ("mem_cache.unified_cache.components.swa.SWAComponent._free_out_of_window_slots", BEFORE,
+         "scheduler.sliding:before_insertion", "a session keeps what leaves the window"),
+        ("managers.schedule_batch.ScheduleBatch._evict_swa", BEFORE,
+         "scheduler.sliding:while_decoding", "the same for a reply"),
+        (f"{observer}.{held}", AFTER,
+         "scheduler.sliding:add_pinned_tokens", "count pinned slots in SGLang's leak check"),
+    ]
+    # fmt: on
+    return [Hook("scheduler", f"sglang.srt.{target}", *rest) for target, *rest in rows]
+
+
 def draft_table() -> list[Hook]:
     # fmt: off
     rows = [

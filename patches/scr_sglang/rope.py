@@ -11,6 +11,7 @@ from scr_kernels import Rope
 _FREQUENCY_ARGUMENT = {
     "RotaryEmbedding": "base",
     "Llama3RotaryEmbedding": "base",
+    "Gemma4RotaryEmbedding": "base",
     "MRotaryEmbedding": "base",
     "LinearScalingRotaryEmbedding": "base",
     "YaRNScalingRotaryEmbedding": "scaling_factor",
@@ -22,6 +23,11 @@ _FREQUENCY_ARGUMENT = {
 def layer_ropes(model: torch.nn.Module) -> dict[int, Rope]:
     """By layer id, for the attention layers that have a rotary module."""
     return {layer: rope_of(rotary) for layer, rotary in _rotaries(model)}
+
+
+def layers_with_entries(model: torch.nn.Module) -> set[int]:
+    """A layer that reads another's entries, as Gemma 4's last do, goes by that one's id."""
+    return {layer for _, layer in _attention(model)}
 
 
 def refused_ropes(model: torch.nn.Module) -> Iterator[str]:
@@ -40,10 +46,15 @@ def rope_of(rotary: Any) -> Rope:
 
 
 def _rotaries(model: torch.nn.Module) -> Iterator[tuple[int, Any]]:
+    for module, layer in _attention(model):
+        if (rotary := getattr(module, "rotary_emb", None)) is not None:
+            yield layer, rotary
+
+
+def _attention(model: torch.nn.Module) -> Iterator[tuple[torch.nn.Module, int]]:
     from sglang.srt.layers.radix_attention import RadixAttention
 
     for module in model.modules():
-        rotary = getattr(module, "rotary_emb", None)
-        for child in module.children():
-            if isinstance(child, RadixAttention) and rotary is not None:
-                yield child.layer_id, rotary
+        yield from (
+            (module, c.layer_id) for c in module.children() if isinstance(c, RadixAttention)
+        )

@@ -17,7 +17,8 @@ from pathlib import Path
 from scr_sglang import launch
 from scr_sglang.cpu import mode
 
-MODELS = ("llama", "mistral", "qwen2", "qwen3", "gemma3", "gpt2", "deepseek_v2", "transformers")
+MODELS = ("llama", "mistral", "qwen2", "qwen3", "gemma3", "gemma4", "gpt2", "gpt_oss")
+MODELS += ("deepseek_v2", "transformers")
 
 
 def import_sglang():
@@ -29,6 +30,10 @@ def import_sglang():
     importlib.import_module("sgl_kernel")
     for name in ("entrypoints.http_server", "managers.scheduler", "models.registry"):
         importlib.import_module(f"sglang.srt.{name}")
+    # For gpt-oss, the Responses route would download the Harmony vocabulary.
+    from sglang.srt.entrypoints.openai import serving_responses
+
+    serving_responses.get_stop_tokens_for_assistant_actions = list
 
 
 def serve(flags, env, log):

@@ -156,3 +156,47 @@ def a_hook_is_gone():
     from sglang.srt.managers.scheduler import Scheduler
 
     del Scheduler.close_session
+
+
+def poison_unowned_windows():
+    """Slot 0, to which a freed window entry maps, all that is unused, and what sessions free."""
+    from scr_sglang.scheduler import lifecycle
+
+    check = lifecycle.set_up_relocation
+
+    def poisoned(scheduler):
+        check(scheduler)
+        pool = scheduler.tp_worker.model_runner.token_to_kv_pool.swa_kv_pool
+        table = scheduler.tree_cache.windows.table
+
+        def poison(slots):
+            for buffer in (*pool.k_buffer, *pool.v_buffer):
+                buffer[slots] = 100
+
+        def free(pages, original=table.ledger._free):
+            poison(table.slots(pages))
+            original(pages)
+
+        poison(slice(None))
+        table.ledger._free = free
+
+    lifecycle.set_up_relocation = poisoned
+
+
+def window_keys_do_not_turn():
+    from scr_sglang.scheduler.selfcheck.probe import Probe
+
+    move = Probe.move_windows
+    Probe.move_windows = lambda probe, sources, targets, shift=0: move(probe, sources, targets)
+
+
+def attention_reads_past_the_window():
+    from scr_sglang.cpu.attention import CpuAttention
+
+    attend = CpuAttention._run_sdpa_forward_extend
+
+    def wider(*args, sliding_window_size, **kwargs):
+        window = sliding_window_size and sliding_window_size + 1
+        return attend(*args, sliding_window_size=window, **kwargs)
+
+    CpuAttention._run_sdpa_forward_extend = wider

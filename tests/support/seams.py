@@ -38,7 +38,8 @@ def describe():
     from scr_sglang.memory import cache, eviction
     from scr_sglang.support.flags import GUARDED, HARMLESS
 
-    names = [hook.target for hook in (*hooks.table(), *hooks.mla_table(), *hooks.draft_table())]
+    tables = hooks.table, hooks.mla_table, hooks.window_table, hooks.draft_table
+    names = [hook.target for table in tables for hook in table()]
     for subclass in (cache.ScrCache, eviction.SharedEviction, attention.CpuAttention):
         base = next(c for c in subclass.__mro__ if c.__module__.startswith("sglang."))
         methods = [name for name, value in vars(subclass).items() if inspect.isfunction(value)]

@@ -54,8 +54,9 @@ class Lab:
         self.model = cache(self._model)
         self.oracle = cache(Oracle)
 
-    def _model(self, family="llama", seed=0):
-        return tiny.build(family, self.folder / f"{family}-{seed}", seed)
+    def _model(self, family="llama", seed=0, **changes):
+        name = "-".join(map(str, (family, seed, *changes.values())))
+        return tiny.build(family, self.folder / name, seed, **changes)
 
     @contextmanager
     def serve(self, *flags, model=None, env=None, fork=True, interpret=False):
@@ -114,16 +115,17 @@ class Running:
     def run_chains(self, sessions, turns, size, new_tokens=4):
         """Several such sessions at once, which need not reuse. Returns the edits' replies."""
 
-        def talk(seed):
-            editor, session, replies = Editor(seed), self.session(), []
+        def talk(seed, session):
+            editor, replies = Editor(seed), []
             session.send(editor.text(size))
             for _ in range(turns):
                 session.send(editor.edit(session.tokens, size), new_tokens)
                 replies.append(session.reply)
             return replies
 
+        started = [self.session() for _ in range(sessions)]  # Threads cannot load a model at once.
         with ThreadPoolExecutor(sessions) as pool:
-            return [reply for replies in pool.map(talk, range(sessions)) for reply in replies]
+            return [reply for own in pool.map(talk, range(sessions), started) for reply in own]
 
 
 class Conversation:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 
 from scr.spans import Gap
 
@@ -45,6 +45,14 @@ class CpuAttention(TorchNativeAttnBackend):
             slots = self.req_to_token_pool.req_to_token[row, : queries[-1][1]]
             self.rows.append((slots, queries))
 
+    def forward_extend(self, q: Any, k: Any, v: Any, layer: Any, *args: Any, **kw: Any) -> Any:
+        self._layer, self._sinks = layer.layer_id, kw.pop("sinks", None)
+        return super().forward_extend(q, k, v, layer, *args, **kw)
+
+    def forward_decode(self, q: Any, k: Any, v: Any, layer: Any, *args: Any, **kw: Any) -> Any:
+        self._layer, self._sinks = layer.layer_id, kw.pop("sinks", None)
+        return super().forward_decode(q, k, v, layer, *args, **kw)
+
     def _run_sdpa_forward_extend(
         self,
         query: torch.Tensor,  # [tokens, heads, size], as is `output`
@@ -57,15 +65,17 @@ class CpuAttention(TorchNativeAttnBackend):
         **__: Any,
     ) -> torch.Tensor:
         window = sliding_window_size if sliding_window_size and sliding_window_size > 0 else None
-        done = 0
+        pool, done = self.token_to_kv_pool, 0
+        mapped = self.use_sliding_window_kv_pool and pool.layers_mapping[self._layer][1]
         for row, (slots, queries) in enumerate(self.rows):
             tree = None if self._trees is None else self._trees[row]
-            keys, values = (_gather(cache, slots, query.dtype) for cache in (k_cache, v_cache))
+            own = pool.translate_loc_from_full_to_swa(slots) if mapped else slots
+            keys, values = (_gather(cache, own, query.dtype) for cache in (k_cache, v_cache))
             for start, end in queries:
                 part = slice(done, done + end - start)
                 first = 0 if window is None else max(start - window, 0)
                 seen = keys[:, :, first:end], values[:, :, first:end]
-                output[part] = _attend(query[part], *seen, scaling, window, tree)
+                output[part] = _attend(query[part], *seen, scaling, window, tree, self._sinks)
                 done = part.stop
         return output
 
@@ -103,24 +113,29 @@ def _attend(
     scale: float,
     window: int | None,
     tree: torch.Tensor | None,
+    sinks: torch.Tensor | None,
 ) -> torch.Tensor:
     """Causal attention of the last `len(query)` positions. Returns `[tokens, heads, size]`."""
     count, heads, size = query.shape
     kv_heads, prefix = keys.shape[1], keys.shape[2] - count
-    if count == 1:  # Heads that share keys become one longer query.
+    if count == 1 and sinks is None:  # Heads that share keys become one longer query.
         grouped = query.view(1, kv_heads, -1, size)
         return scaled_dot_product_attention(grouped, keys, values, scale=scale).reshape(
             1, heads, -1
         )
 
     query = query.transpose(0, 1)[None]
-    if window is not None or tree is not None or values.shape[-1] != size:
+    if window is not None or tree is not None or sinks is not None or values.shape[-1] != size:
         mask = torch.ones(count, prefix + count, dtype=torch.bool).tril(prefix)
         depths = torch.arange(count)
         if tree is not None:
             mask[:, prefix:], depths = tree, tree.sum(1) - 1
         if window is not None:
             mask &= torch.cat([torch.arange(-prefix, 0), depths]) >= depths[:, None] - window
+        if sinks is not None:  # A sink is one more entry, of zeros, with its own score.
+            scores = torch.where(mask, 0, -torch.inf).expand(heads, -1, -1)
+            mask = torch.cat([scores, sinks[:, None, None].expand(-1, count, 1)], 2).to(query.dtype)
+            keys, values = pad(keys, (0, 0, 0, 1)), pad(values, (0, 0, 0, 1))
         out = scaled_dot_product_attention(query, keys, values, mask, scale=scale, enable_gqa=True)
         return out[0].transpose(0, 1)
 

@@ -13,6 +13,7 @@ _FLAGS = {
     "--dtype": "float32",
     "--attention-backend": ATTENTION_BACKEND,
     "--sampling-backend": "pytorch",
+    "--moe-runner-backend": "triton",  # Which is PyTorch here. gpt-oss would pick a GPU's.
     # SGLang lowers the second to what the first leaves room for.
     "--mem-fraction-static": "0.6",
     "--max-total-tokens": "65536",

@@ -22,6 +22,17 @@ def install() -> None:
     # Speculation overlaps here as it does on a GPU.
     no_overlap = "sglang.srt.arg_groups.speculative_hook._disable_overlap_schedule_for_cpu"
     HookRegistry.register(no_overlap, lambda *_: None, HookType.AROUND)
+    _pass_for_triton()
+
+
+def _pass_for_triton() -> None:
+    """gpt-oss and Gemma 4 list the backends that have sinks and shared layers, as this one has."""
+    from sglang.srt.arg_groups import model_hook
+
+    real = model_hook.attention_backends_of
+    model_hook.attention_backends_of = lambda flags: tuple(
+        "triton" if name == ATTENTION_BACKEND else name for name in real(flags)
+    )
 
 
 def prepare_scheduler() -> None:

@@ -19,10 +19,11 @@ from scr_sglang.memory.entries import Entries
 from scr_sglang.memory.eviction import SharedEviction
 from scr_sglang.memory.host import HostTier
 from scr_sglang.memory.metrics import Observer
-from scr_sglang.memory.pages import PageTable
+from scr_sglang.memory.pages import PageTable, entry_tables
 from scr_sglang.memory.states import States
 from scr_sglang.memory.tree import lookahead, use_entries
 from scr_sglang.memory.turn import Admitted, Turn, tokens_of, turn_of
+from scr_sglang.memory.windows import Windows
 from scr_sglang.seams import Req, Row
 
 
@@ -44,23 +45,20 @@ class ScrCache(SharedEviction):
 
     def __init__(self, params: Any) -> None:
         allocator, requests = params.token_to_kv_pool_allocator, params.req_to_token_pool
-        size, hybrid = allocator.page_size, bool(getattr(requests, "mamba_pool", None))
-        pages = PageTable(allocator, size, lambda s: allocator.free_segment(s, start_pos=0))
-        slots = (
-            PageTable(requests.mamba_allocator, 1, requests.mamba_allocator.free)
-            if hybrid
-            else None
-        )
+        pages, sliding = entry_tables(allocator)
+        slots = None
+        if getattr(requests, "mamba_pool", None):
+            slots = PageTable(requests.mamba_allocator, 1, requests.mamba_allocator.free)
         self.settings = Settings.from_env()
-        self.store = SessionStore(
-            self.settings, pages.ledger, size, slots.ledger if slots else None
-        )
+        others = (table.ledger if table else None for table in (slots, sliding))
+        self.store = SessionStore(self.settings, pages.ledger, allocator.page_size, *others)
         self.entries = Entries(self, self.store, pages)
         self.states = States(self, self.store, slots, requests) if slots else None
+        self.windows = Windows(self, self.store, sliding) if sliding else None
         # Entries come last: the others tell which of them are needed.
-        self.pools: list[Component] = [*filter(None, [self.states]), self.entries]
+        self.pools: list[Component] = [*filter(None, [self.states, self.windows]), self.entries]
         self.replies = ReplyIndex()
-        self.observer = Observer(self.store, self.entries, self.states)
+        self.observer = Observer(self.store, self.entries, self.states, self.windows)
         self._short = {}
         self._releasing: tuple[Req, Turn, Admitted, Session] | None = None
         self._entered_tree = False
@@ -109,16 +107,14 @@ class ScrCache(SharedEviction):
     def checkpoint(self, req: Req, *, up_to: int, **kwargs: Any) -> None:
         """Enter the row into the tree, as far as it is exact."""
         turn = turn_of(req)
-        admitted, exact = turn.admitted if turn else None, up_to
-        wanted = all(pool.may_checkpoint(req, admitted) for pool in self.pools)
-        if admitted and admitted.lease:
-            ahead = lookahead(self)
-            exact = min(up_to - ahead, admitted.plan.start) // self.page_size * self.page_size
-            wanted &= exact > req.kv.cache_protected_len
-            exact += ahead
-        if wanted:
-            super().checkpoint(req, up_to=exact, **kwargs)
-            self._entered_tree = True
+        admitted = turn.admitted if turn else None
+        if all(pool.may_checkpoint(req, admitted) for pool in self.pools):
+            spliced = admitted and admitted.lease
+            for end in self._exact_ends(req, admitted, up_to) if admitted and spliced else [up_to]:
+                super().checkpoint(req, up_to=end, **kwargs)
+                self._entered_tree = True
+        if self.windows and admitted and admitted.lease:
+            self.windows.slide(req, up_to - 1 - lookahead(self))
         if turn and admitted and admitted.prefilled and self._releasing is None:
             self._share_prompt(req, turn, admitted, up_to)
 
@@ -152,13 +148,27 @@ class ScrCache(SharedEviction):
         self.store.trim()
         self.observer.usage_changed()
 
+    def _exact_ends(self, req: Req, admitted: Admitted, up_to: int) -> list[int]:
+        """Where a row with spans enters the tree: also at a branch, for its window."""
+        ahead, size = lookahead(self), self.page_size
+        exact = self.windows.exact_end(req, admitted) if self.windows else admitted.plan.start
+        ends = {min(up_to - ahead, exact) // size * size}
+        if (req.swa_branching_seqlen or 0) <= max(ends):
+            ends.add(req.swa_branching_seqlen or 0)
+            req.swa_branching_seqlen = None
+        return [end + ahead for end in sorted(ends) if end > req.kv.cache_protected_len]
+
     def _share_prompt(self, req: Req, turn: Turn, admitted: Admitted, end: int) -> None:
         """While it decodes, the session's other requests can use its prompt, as under stock."""
         end = end // self.page_size * self.page_size
         if self.states or not admitted.lease or end <= req.kv.cache_protected_len:
             return
-        admitted.lease.extend(self.entries.adopt(req, end))
-        self._keep(req, turn, admitted, tokens_of(req), Remains(end, private=True))
+        remains = Remains(end, private=True)
+        for pool in self.pools:
+            pool.keep(req, turn, admitted, remains)
+        admitted.lease.extend(remains.pages)
+        remains.pages = NO_PAGES
+        self._keep(req, turn, admitted, tokens_of(req), remains)
 
     def _keep_row(self, req: Req, turn: Turn, admitted: Admitted, session: Session) -> None:
         # A hybrid's entries are of no use without the state at the prompt's end.
@@ -191,6 +201,7 @@ class ScrCache(SharedEviction):
             # A prefill that was cut off knows less than the record that it came from.
             match=admitted.match if admitted.prefilled else None,
             snapshots=remains.snapshots,
+            windows=remains.windows,
             spare=remains.spare,
             following=int(tokens[remains.length]) if remains.length < len(tokens) else None,
         )

@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
-from scr.plan import Bounds
-from scr.records import Match, Snapshot
+from scr.plan import NOWHERE, Bounds
+from scr.records import Match, Snapshot, Window
 from scr.residents import Residents
 from scr.sessions import SessionKey
 from scr.slots import NO_PAGES, Pages
@@ -18,7 +18,7 @@ from scr_sglang import compat
 from scr_sglang.memory.pages import PageTable
 from scr_sglang.memory.tree import NodeUses
 from scr_sglang.memory.turn import Admitted, Turn
-from scr_sglang.seams import Node, Req
+from scr_sglang.seams import Adder, Node, Req
 
 if TYPE_CHECKING:
     import torch
@@ -54,6 +54,7 @@ class Remains:
     spare: bool = False  # Stock would not have kept them.
     pages: Pages = field(default_factory=lambda: NO_PAGES)
     snapshots: list[Snapshot] = field(default_factory=list)
+    windows: Sequence[Window] = ()
 
 
 class Tier(Protocol):
@@ -77,7 +78,7 @@ class Component(ABC):
 
     def __init__(self, tree: RadixCache, store: SessionStore) -> None:
         self.tree, self.store = tree, store
-        self.uses = NodeUses(store.clock)
+        self.uses = NodeUses(store.clock, least=int(self.kind == compat.STATES))
 
     def available(self) -> int:
         return int(self.table.allocator.available_size())
@@ -116,6 +117,10 @@ class Component(ABC):
     def pauses(self, admitted: Admitted) -> Sequence[int]:
         """The positions at which a chunk of the request must end."""
         return ()
+
+    def room(self, adder: Adder, req: Req) -> int:
+        """How many positions the request's next chunk may have, spans included."""
+        return NOWHERE
 
     def chunk_admitted(self, req: Req, admitted: Admitted) -> None:
         """`[req.prefix_len, req.extend_end)` is in the next batch."""

@@ -55,11 +55,11 @@ class Entries(Component):
 
     def supply(self, bounds: Bounds, match: Match, owner: SessionKey) -> Bounds:
         record = match.record
-        if (match.runs or bounds.hybrid) and record.base:
+        expected = min(min(match.common, bounds.limit) - lookahead(self.tree), record.base)
+        whole = bounds.prefix_len >= expected // self.unit * self.unit
+        if (match.runs or bounds.hybrid or (bounds.window and not whole)) and record.base:
             tree_len, _ = find_anywhere(self.tree, record, owner)
         else:  # The request's own look-up tells as much as matters.
-            expected = min(min(match.common, bounds.limit) - lookahead(self.tree), record.base)
-            whole = bounds.prefix_len >= expected // self.unit * self.unit
             tree_len = record.base if whole else bounds.prefix_len
         return dataclasses.replace(bounds, tree_len=tree_len, max_moves=self.max_moves)
 
@@ -73,13 +73,17 @@ class Entries(Component):
                 length, node = find_entries(tree, record, end, owner)
             if length < end:
                 return False
-            lock = tree.lock(node, skip_lock_components=(ComponentType.MAMBA,))
+            others = [kind for kind in tree.components if kind != ComponentType.FULL]
+            lock = tree.lock(node, skip_lock_components=others)
             self._in_tree[admitted] = lock, tree.path_device_indices(node)
         end = max(span.source_end for span in plan.spans)
         if record.on_device < end and not (self.store.restore(record) and record.on_device >= end):
             return False
-        admitted.lease = Lease.take(self.table.ledger, admitted.match, plan, req.prefix_len)
-        req.prefix_len = req.kv.cache_protected_len = admitted.lease.borrowed_end
+        lease = Lease.take(self.table.ledger, admitted.match, plan, req.prefix_len, admitted.window)
+        if lease.prefix_len > req.prefix_len:
+            _, req.last_node = find_entries(tree, record, lease.prefix_len, owner)
+        admitted.lease = lease
+        req.prefix_len = req.kv.cache_protected_len = lease.borrowed_end
         return True
 
     def unpin(self, admitted: Admitted) -> None:

@@ -23,10 +23,12 @@ class SharedEviction(RadixCache):
     _short: dict[Any, int]  # During an eviction: what each pool lacks, by its kind.
 
     def match_prefix(self, params: Any) -> Any:
-        return self._used(super().match_prefix(params))
+        return self._used(super().match_prefix(params), [0] * len(self.pools))
 
     def insert(self, params: Any) -> Any:
-        return self._used(super().insert(params))
+        sizes, result = [pool.tree_size() for pool in self.pools], super().insert(params)
+        added = [pool.tree_size() - size for pool, size in zip(self.pools, sizes, strict=True)]
+        return self._used(result, added)
 
     def evictable_size(self) -> int:
         return super().evictable_size() + self._idle(compat.ENTRIES)
@@ -36,6 +38,12 @@ class SharedEviction(RadixCache):
 
     def mamba_evictable_size(self, *args: Any, **kwargs: Any) -> int:
         return super().mamba_evictable_size(*args, **kwargs) + self._idle(compat.STATES)
+
+    def swa_evictable_size(self) -> int:
+        return super().swa_evictable_size() + self._idle(compat.WINDOWS)
+
+    def window_evictable_size(self, sub_pool: str) -> int:
+        return super().window_evictable_size(sub_pool) + self._idle(compat.WINDOWS)
 
     def evict(self, params: Any) -> Any:
         return self._evict_around(super().evict, params)
@@ -94,11 +102,11 @@ class SharedEviction(RadixCache):
                 each.uses.evicted(leaf)
         return leaf, progressed
 
-    def _used(self, result: Any) -> Any:
+    def _used(self, result: Any, added: Sequence[int]) -> Any:
         node = result.last_device_node
         if node is not None and node != self.root_node_handle():
-            for pool in self.pools:
-                pool.uses.used(node)
+            for pool, amount in zip(self.pools, added, strict=True):
+                pool.uses.used(node, amount)
         return result
 
     def _idle(self, kind: Any) -> int:

@@ -23,7 +23,7 @@ from scr_sglang.memory.pages import PageTable
 if TYPE_CHECKING:
     from scr_sglang.memory.component import Component
 
-_NAMES = {compat.ENTRIES: PoolName.KV, compat.STATES: PoolName.MAMBA}
+_NAMES = {compat.ENTRIES: PoolName.KV, compat.WINDOWS: PoolName.SWA, compat.STATES: PoolName.MAMBA}
 
 
 class HostTier:

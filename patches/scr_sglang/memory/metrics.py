@@ -21,8 +21,14 @@ class Observer:
 
     flops: FlopModel
 
-    def __init__(self, store: SessionStore, entries: Component, states: Component | None) -> None:
-        self._store, self._entries, self._states = store, entries, states
+    def __init__(
+        self,
+        store: SessionStore,
+        entries: Component,
+        states: Component | None,
+        windows: Component | None,
+    ) -> None:
+        self._store, self._entries, self._states, self._windows = store, entries, states, windows
         self._shown: dict[str, int] = {}
         self._metrics: _Metrics | None = None
         self.log_requests = False
@@ -32,13 +38,12 @@ class Observer:
         self.usage_changed()
 
     def usage(self) -> dict[str, int]:
-        ledger, states = self._store.pages.ledger, self._store.states.ledger
+        states = self._store.states.ledger
         return {
             "sessions": len(self._store.sessions),
-            "idle_slots": ledger.idle * self._entries.unit,
-            "pinned_slots": ledger.pinned * self._entries.unit,
+            **_slots(self._entries, "slots"),
+            **(_slots(self._windows, "window_slots") if self._windows else {}),
             "snapshots": states.idle + states.pinned,
-            "parked_slots": _parked(self._entries),
             "parked_snapshots": _parked(self._states),
             "record_tokens": self._store.tokens,
         }
@@ -51,6 +56,8 @@ class Observer:
             metrics.snapshots.labels(*metrics.labels).set(usage["snapshots"])
             for state in ("idle", "pinned", "parked"):
                 metrics.slots.labels(*metrics.labels, state).set(usage[f"{state}_slots"])
+                if (windows := usage.get(f"{state}_window_slots")) is not None:
+                    metrics.window_slots.labels(*metrics.labels, state).set(windows)
 
     def refreshed(self, tokens: int) -> None:
         if (metrics := self._metrics) is not None:
@@ -86,6 +93,15 @@ class Observer:
         self.usage_changed()
 
 
+def _slots(pool: Component, name: str) -> dict[str, int]:
+    ledger = pool.table.ledger
+    return {
+        f"idle_{name}": ledger.idle * pool.unit,
+        f"pinned_{name}": ledger.pinned * pool.unit,
+        f"parked_{name}": _parked(pool),
+    }
+
+
 def _parked(pool: Component | None) -> int:
     return pool.host.table.ledger.idle * pool.unit if pool and pool.host else 0
 
@@ -113,6 +129,9 @@ class _Metrics:
         )
         self.sessions = gauge("sglang:scr_sessions", "Sessions known.", names)
         self.slots = gauge("sglang:scr_slots", "KV slots that sessions hold.", [*names, "state"])
+        self.window_slots = gauge(
+            "sglang:scr_window_slots", "The same in a sliding-window pool.", [*names, "state"]
+        )
         self.diff = Histogram(
             "sglang:scr_diff_seconds", "Time to diff a request.", names, buckets=_DIFF_BUCKETS
         )

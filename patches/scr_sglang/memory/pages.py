@@ -1,6 +1,7 @@
 """The device side of the page ledger: where in SGLang's pool each session page is."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -51,3 +52,19 @@ class PageTable:
     def slots(self, pages: Pages) -> torch.Tensor:
         first_slots = self._first_slots[upload(pages, self._first_slots.device)]
         return (first_slots[:, None] + self._offsets).flatten()
+
+
+def entry_tables(allocator: Any) -> tuple[PageTable, PageTable | None]:
+    """For the pool of entries, and for that of sliding-window layers if there is one."""
+    size = allocator.page_size
+    if not hasattr(allocator, "swa_attn_allocator"):
+        return PageTable(allocator, size, partial(allocator.free_segment, start_pos=0)), None
+
+    def free(slots: torch.Tensor) -> None:
+        allocator.clear_full_to_swa_mapping(slots)  # Its window entries have another owner.
+        allocator.free_full_segment(slots, start_pos=0)
+
+    full, windows = allocator.full_attn_allocator, allocator.swa_attn_allocator
+    return PageTable(full, size, free), PageTable(
+        windows, size, partial(windows.free_segment, start_pos=0)
+    )

@@ -8,8 +8,10 @@ from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import torch
 from sglang.srt.mem_cache.base_prefix_cache import MatchPrefixParams
 from sglang.srt.mem_cache.radix_cache import RadixKey
+from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
 
 from scr.records import Record
 from scr.residents import Clock
@@ -51,6 +53,21 @@ def last_state(tree: RadixCache, record: Record, end: int, owner: SessionKey) ->
     return int(found.device_prefix_len)
 
 
+def window_nodes(
+    tree: RadixCache, record: Record, owner: SessionKey
+) -> list[tuple[int, int, Node, torch.Tensor]]:
+    """The nodes of the record's part with window entries on the device: from, to, and slots."""
+    length, last = find_entries(tree, record, record.base, owner)
+    if not length:
+        return []
+    core, found = tree.tree_core, []
+    for node in core.collect_path_info([last])[0]:
+        if (slots := core.get_component_device_value(node.node_id, ComponentType.SWA)) is not None:
+            start, end = node.path_start, min(node.path_end, length)
+            found.append((start, end, node.node_id, slots[: end - start]))
+    return found
+
+
 def load(tree: RadixCache, node: Node) -> bool:
     """Bring the path to `node` back from the host, and wait. It is left unlocked."""
     controller = tree.cache_controller
@@ -75,29 +92,37 @@ class NodeUses:
     whatever used it on the way to a descendant was evicted with that descendant.
     """
 
-    def __init__(self, clock: Clock) -> None:
-        self._clock = clock
-        self._used_at: OrderedDict[Node, int] = OrderedDict()  # Least recent first.
+    def __init__(self, clock: Clock, least: int) -> None:
+        """A node has what its insertion added to the pool, and at least `least`."""
+        self._clock, self._least, self._total = clock, least, 0
+        self._uses: OrderedDict[Node, tuple[int, int]] = OrderedDict()  # When, and how much.
 
-    def used(self, node: Node) -> None:
-        self._used_at[node] = self._clock.tick()
-        self._used_at.move_to_end(node)
-        self.oldest(_MAX_NODES)  # The tree also deletes nodes without naming them.
+    def used(self, node: Node, added: int = 0) -> None:
+        amount = max(self.evicted(node), added, self._least)
+        self._uses[node], self._total = (self._clock.tick(), amount), self._total + amount
+        if len(self._uses) > _MAX_NODES:  # The tree also deletes nodes without naming them.
+            self.evicted(next(iter(self._uses)))
 
     def of(self, node: Node) -> int:
-        return self._used_at.get(node, 0)
+        return self._uses.get(node, (0, 0))[0]
 
-    def evicted(self, node: Node) -> None:
-        self._used_at.pop(node, None)
+    def evicted(self, node: Node) -> int:
+        _, amount = self._uses.pop(node, (0, 0))
+        self._total -= amount
+        return amount
 
-    def oldest(self, count: int) -> int:
-        """Among the `count` most recent, which are all that the tree still has."""
-        while len(self._used_at) > count:
-            self._used_at.popitem(last=False)
-        return next(iter(self._used_at.values()), 0)
+    def oldest(self, total: int) -> int:
+        """Among the most recent that have `total` together, which is all that the tree has."""
+        while self._uses:
+            node, (when, amount) = next(iter(self._uses.items()))
+            if amount and self._total - amount < total:
+                return when
+            self.evicted(node)
+        return 0
 
     def clear(self) -> None:
-        self._used_at.clear()
+        self._uses.clear()
+        self._total = 0
 
 
 def _key(tree: RadixCache, record: Record, end: int, owner: SessionKey) -> Any:

@@ -17,7 +17,7 @@ from scr.records import Match, Record
 from scr.report import Reason, Report
 from scr.sessions import Session
 from scr.spans import Tokens
-from scr_sglang.seams import Req
+from scr_sglang.seams import Node, Req
 
 
 @dataclass(eq=False, slots=True)
@@ -35,7 +35,9 @@ class Waiting:
 class Admitted:
     plan: Plan
     match: Match | None
-    prefix_len: int  # The tree's.
+    prefix_len: int  # The tree's,
+    last_node: Node  # and where that ends.
+    window: int  # Of a pool for sliding-window layers, or 0.
     lease: Lease | None = None  # If the plan had spans.
     prefill_end: int = 0  # Once its last chunk is in a batch.
 
@@ -81,9 +83,10 @@ class Turn:
         waited, self._queued = self._queued, True
         return self.appends_to if waited else None
 
-    def admit(self, choice: Choice, prefix_len: int) -> Admitted:
+    def admit(self, choice: Choice, req: Req) -> Admitted:
         """Until `release`, which follows at once if SGLang finds no room for it."""
-        self.admitted = Admitted(choice.plan, choice.match, prefix_len)
+        window = choice.bounds.window if choice.bounds else 0
+        self.admitted = Admitted(choice.plan, choice.match, req.prefix_len, req.last_node, window)
         return self.admitted
 
     def chunk_admitted(self, req: Req) -> Report | None:

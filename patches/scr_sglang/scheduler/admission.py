@@ -38,7 +38,8 @@ def add_one_req(original: Callable[..., Any], adder: Adder, req: Req, *args: Any
             fits = sum(len(each.plan.spans) for each in (*others, admitted)) <= MAX_EXTRA_GAPS
             fits &= not any(pool.overdrawn() for pool in cache.pools)
             fits &= may_pause or _ends_in_this_batch(adder, req, admitted)
-            result = _add(adder, req, turn, admitted, add) if fits else next_batch
+            if _has_room(adder, req):
+                result = _add(adder, req, turn, admitted, add) if fits else next_batch
             if _is_in(adder, req):
                 return result
             let_go(cache, req, turn, admitted)
@@ -46,7 +47,7 @@ def add_one_req(original: Callable[..., Any], adder: Adder, req: Req, *args: Any
         if result is next_batch or any(map(cache.entries.pins_sources, others)):
             return next_batch
         plain = Choice(Plan(reason=Reason.ALLOCATION_FAILED), admitted.match if admitted else None)
-        admitted = turn.admit(plain, req.prefix_len)
+        admitted = turn.admit(plain, req)
     result = _add(adder, req, turn, admitted, add)
     if not _is_in(adder, req):
         turn.release()
@@ -92,12 +93,12 @@ def _charge_gaps(
     start, end = req.prefix_len, len(req.full_untruncated_fill_ids)
     chunk, inputs, limit = adder.rem_chunk_tokens, adder.rem_input_tokens, adder.chunked_req_limit
 
-    pause = _next_pause(adder, req, admitted)
+    pause, room = _next_pause(adder, req, admitted), max(_room(adder, req), adder.page_size)
     stop = end if chunk is None else reach(plan.spans, start, end, min(chunk, limit or chunk))
     credit = total_length(spans_within(plan.spans, start, min(stop, pause))) if lend else 0
     credit = adder.ceil_paged_tokens(credit) if stop == end else credit - credit % adder.page_size
     adder.rem_input_tokens += credit
-    adder.rem_chunk_tokens = None if chunk is None else chunk + credit
+    adder.rem_chunk_tokens = None if chunk is None else min(chunk + credit, room)
     adder.chunked_req_limit = None if limit is None else limit + credit
     result = add()
     adder.rem_chunk_tokens, adder.rem_input_tokens, adder.chunked_req_limit = chunk, inputs, limit
@@ -108,14 +109,15 @@ def _charge_gaps(
         adder.log_input_tokens -= req.extend_end - pause
         req.extend_end = pause
     reused = total_length(spans_within(plan.spans, start, req.extend_end))
-    if reused == req.extend_end - start:  # A forward pass needs a token from every request.
+    # A forward pass needs a token from every request. With a window, `shrink` sees to that.
+    if reused == req.extend_end - start and not admitted.window:
         last = req.extend_end - 1
         # A snapshot has seen that token already.
         exact_len = min(plan.exact_len, last) if plan.snapshot else plan.exact_len
         spans = tuple(without_position(plan.spans, last))
         admitted.replan(dataclasses.replace(plan, spans=spans, exact_len=exact_len))
         reused -= 1
-    charge = adder.ceil_paged_tokens(req.extend_end - start - reused)
+    charge = adder.ceil_paged_tokens(max(req.extend_end - start - reused, 1))
     adder.rem_input_tokens -= charge
     if chunk is not None:
         # Nothing may be cut after an unfinished prefill.
@@ -138,7 +140,21 @@ def _ends_in_this_batch(adder: Adder, req: Req, admitted: Admitted) -> bool:
         budget for budget in (adder.rem_chunk_tokens, adder.chunked_req_limit) if budget is not None
     ]
     fits = all(adder.ceil_paged_tokens(gaps) <= budget for budget in budgets)
-    return fits and _next_pause(adder, req, admitted) == NOWHERE
+    return fits and _next_pause(adder, req, admitted) == NOWHERE and _fits_whole(adder, req)
+
+
+def _room(adder: Adder, req: Req) -> int:
+    return min(pool.room(adder, req) for pool in cache_of(adder).pools)
+
+
+def _has_room(adder: Adder, req: Req) -> bool:
+    """For a chunk now, and so for each later one once other requests have ended."""
+    return _fits_whole(adder, req) if adder.rem_chunk_tokens is None else _room(adder, req) > 0
+
+
+def _fits_whole(adder: Adder, req: Req) -> bool:
+    length = len(req.full_untruncated_fill_ids) - req.prefix_len
+    return adder.ceil_paged_tokens(length) <= _room(adder, req)
 
 
 def _next_pause(adder: Adder, req: Req, admitted: Admitted) -> int:

@@ -34,6 +34,8 @@ def start(_: None, scheduler: Any, *args: Any, **kwargs: Any) -> None:
     if cache.states:
         cache.states.reserve_for(scheduler.max_running_requests)
         cache.states.speculates = not scheduler.spec_algorithm.is_none()
+    if cache.windows:
+        hooks.install(hooks.window_table())
     set_up_relocation(scheduler)
     cache.observer.flops = FlopModel.from_config(scheduler.model_config.hf_text_config.to_dict())
     if scheduler.metrics_reporter.is_stats_logging_rank:

@@ -48,7 +48,7 @@ def hold(cache: ScrCache, req: Req, turn: Turn, room: int) -> Admitted | None:
     choice = choice_for(cache, req, turn)
     session, match, bounds = turn.session, choice.match, choice.bounds
     if not (session and match and bounds and (choice.plan.spans or choice.plan.stops)):
-        return turn.admit(choice, req.prefix_len)
+        return turn.admit(choice, req)
     on_host = req.needs_host_load_back()
     if (on_host or match.record.parked) and bounds.prompt_len - req.prefix_len >= room:
         return None
@@ -59,7 +59,7 @@ def hold(cache: ScrCache, req: Req, turn: Turn, room: int) -> Admitted | None:
     if bounds != _bounds(cache, req, session, bounds.prompt_len, match):
         turn.waiting(req).choices.clear()
         return hold(cache, req, turn, room)
-    admitted = turn.admit(choice, req.prefix_len)
+    admitted = turn.admit(choice, req)
     if not choice.plan.spans:
         return admitted
     lock = cache.lock(req.last_node)  # Loading evicts.
@@ -75,6 +75,7 @@ def let_go(cache: ScrCache, req: Req, turn: Turn, admitted: Admitted) -> None:
     cache.let_go(admitted)
     if admitted.lease is not None:
         req.prefix_len = req.kv.cache_protected_len = admitted.prefix_len
+        req.last_node = admitted.last_node
     turn.release()
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from scr.spans import Span, gaps_within, spans_within, total_length
+from scr.spans import Span, gaps_within, spans_within, total_length, without_position
 from scr_sglang.forward.splice import Splice
 from scr_sglang.memory.cache import cache_of
 from scr_sglang.memory.component import Chunk, Transfers
@@ -34,6 +34,12 @@ def shrink(_: None, batch: Batch) -> None:
         pool.stage(chunks, transfers)
     for chunk in chunks:
         _staged(batch, chunk)
+    for row, req in enumerate(batch.reqs):
+        if total_length(spans[row]) == req.extend_end - req.prefix_len:
+            # A pass needs a token of each row, and this one may lack its window. So what the pass
+            # computes for it is overwritten.
+            spans[row] = without_position(spans[row], req.extend_end - 1)
+            transfers.after = transfers.before
     splice = cut(batch, spans) if any(spans) else Splice()
     batch.scr_splice = dataclasses.replace(
         splice, before=transfers.before, after=transfers.after, replay=cache.replays

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from scr.config import Settings
 from scr_sglang.cpu.mode import ATTENTION_BACKEND
 from scr_sglang.support.refusal import Cause
 
@@ -10,7 +11,7 @@ ATTENTION_BACKENDS = ("fa3", "fa4", "flashinfer", "trtllm_mha", "triton", "torch
 MLA_BACKENDS = ("fa3", "flashinfer", "trtllm_mla", "triton")
 _HYBRIDS = ("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next")
 _STRATEGIES = ("extra_buffer", "extra_buffer_lazy", "no_buffer")
-_REFUSED_ROPE_TYPES = ("dynamic", "longrope", "proportional")
+_REFUSED_ROPE_TYPES = ("dynamic", "longrope")
 
 
 def in_config(config: Any, flags: Mapping[str, Any]) -> Iterator[Cause]:
@@ -31,26 +32,38 @@ def in_config(config: Any, flags: Mapping[str, Any]) -> Iterator[Cause]:
     for kind in _rope_types(getattr(text, "rope_parameters", None) or {}):
         if kind in _REFUSED_ROPE_TYPES:
             yield Cause(f"the {kind} position embedding of {model}")
-    if config.is_hybrid_swa and not flags["disable_hybrid_swa_memory"]:
-        yield Cause("a sliding-window pool", "add --disable-hybrid-swa-memory")
+    sliding = config.is_hybrid_swa and not flags["disable_hybrid_swa_memory"]
+    if sliding and Settings.from_env().refresh != "off":
+        yield Cause("--scr-refresh with a sliding-window pool", "drop the flag")
     if mambaish_config(config):
         yield from _hybrid(model, text.model_type, flags)
     yield from _backend(flags, latent=config.attention_arch == configs.AttentionArch.MLA)
 
 
 def once_loaded(model_runner: Any) -> Iterator[Cause]:
+    from sglang.srt.mem_cache.allocator.swa import SWATokenToKVPoolAllocator
+    from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
+
     recurrent = getattr(model_runner.req_to_token_pool, "mamba_pool", None)
     if recurrent and model_runner.model_config.hf_text_config.model_type not in _HYBRIDS:
         yield Cause(f"the recurrent layers of {type(model_runner.model).__name__}")
-    yield from _entries(model_runner)
+    pool, allocator = model_runner.token_to_kv_pool, model_runner.token_to_kv_pool_allocator
+    if type(pool) is not SWAKVPool:
+        yield from _entries(model_runner, pool)
+    elif type(allocator) is SWATokenToKVPoolAllocator and not allocator.swa_req_ring:
+        for part in (pool.full_kv_pool, pool.swa_kv_pool):
+            yield from _entries(model_runner, part)
+    else:
+        what = f"the window pool of {type(model_runner.model).__name__}"
+        yield Cause(what, "add --disable-hybrid-swa-memory")
 
 
-def _entries(model_runner: Any) -> Iterator[Cause]:
+def _entries(model_runner: Any, pool: Any) -> Iterator[Cause]:
     from sglang.srt.mem_cache import memory_pool as pools
 
     from scr_sglang.rope import refused_ropes
 
-    pool, model = model_runner.token_to_kv_pool, type(model_runner.model).__name__
+    model = type(model_runner.model).__name__
     for name in refused_ropes(model_runner.model):
         yield Cause(f"the position embedding {name}")
     if getattr(model_runner.req_to_token_pool, "mamba_pool", None):
@@ -71,7 +84,7 @@ def _entries(model_runner: Any) -> Iterator[Cause]:
 
 def of_draft(draft_runner: Any) -> Iterator[Cause]:
     """Its backend and its pool may be other than the target's."""
-    for cause in _entries(draft_runner):
+    for cause in _entries(draft_runner, draft_runner.token_to_kv_pool):
         yield Cause(f"{cause.what}, in the draft", "drop --speculative-algorithm")
     accepted = MLA_BACKENDS if draft_runner.use_mla_backend else ATTENTION_BACKENDS
     name = draft_runner.attn_backend.prefill_attention_backend_str

@@ -19,18 +19,22 @@ logger = logging.getLogger(__name__)
 def set_up_relocation(scheduler: Any) -> None:
     """Give the cache its relocator, or raise if the model would be served wrongly."""
     cache, allocator = cache_of(scheduler), scheduler.token_to_kv_pool_allocator
-    room = -(-PROMPT_TOKENS // allocator.page_size) * allocator.page_size
-    if allocator.size < 2 * room or scheduler.model_config.context_len <= PROMPT_TOKENS:
+    spare = scheduler.model_config.context_len - PROMPT_TOKENS - 1
+    length = PROMPT_TOKENS + (max(min(cache.windows.size, spare), 0) if cache.windows else 0)
+    room = -(-length // allocator.page_size) * allocator.page_size
+    if allocator.size < 2 * room or spare < 0:
+        pool = (
+            "the window pool (--swa-full-tokens-ratio)" if cache.windows else "--max-total-tokens"
+        )
         raise UnsupportedError(
-            "so small a pool or context",
-            f"give --max-total-tokens and --context-length at least {2 * room}",
+            "so small a pool or context", f"give {pool} and --context-length at least {2 * room}"
         )
     probe = Probe(scheduler)
     cache.entries.max_moves = MAX_MOVES[probe.pools[0].dtype]  # No answer depends on a draft.
-    scratch = allocator.alloc(room).to(torch.int64)
+    scratch = probe.allocate(room)
     with torch.no_grad():
         rotation = prove_rotation(probe, scratch[:1])
-        check = GapCheck(probe, scratch[:PROMPT_TOKENS])
+        check = GapCheck(probe, scratch[:length])
         gaps = check.eager()
         wanted = cache.settings.prefill_graphs == "on" and graphs.fit_gaps(probe.runner)
         cache.replays = wanted and _replays_rightly(scheduler, check)

@@ -16,18 +16,14 @@ from typing import Any
 import torch
 
 from scr.spans import Gap, Span
-from scr_kernels import Moves
 from scr_sglang.forward.splice import Splice
+from scr_sglang.memory.component import Transfer
 from scr_sglang.scheduler.inline import prefill
-from scr_sglang.scheduler.selfcheck.probe import NOISE_MARGIN, Probe, SelfCheckError, errors, read
+from scr_sglang.scheduler.selfcheck.probe import NOISE_MARGIN, Probe, SelfCheckError, errors
 from scr_sglang.scheduler.shrink import cut
 from scr_sglang.seams import Batch
 
-PROMPT_TOKENS = 96
-_EDGES = (0, 5, 24, 40, 59, 66, 89, PROMPT_TOKENS)
-_PIECES = list(pairwise(_EDGES))
-_GAPS = _PIECES[::2]
-_SPANS = [Span(start, start, end - start) for start, end in _PIECES[1::2]]
+PROMPT_TOKENS = 96  # And a sliding window's, by which the last span is longer.
 _BLIND = 0.5  # With so wide a tolerance in the first layer, a wrong position could pass.
 
 
@@ -51,18 +47,19 @@ class GapCheck:
 
     def __init__(self, probe: Probe, scratch: torch.Tensor) -> None:
         self._probe, self._scratch = probe, scratch
-        self._cache, self._prompt = probe.cache, probe.prompt(PROMPT_TOKENS)
+        self._cache, self._prompt = probe.cache, probe.prompt(length := len(scratch))
+        self._pieces = list(pairwise((0, 5, 24, 40, 59, 66, length - 7, length)))
         self._states = self._cache.states
         self._state: Any = self._states.allocator.alloc(1) if self._states else None
         self._name = "gap and state" if self._states else "gap"
 
-        whole = self._one_after_another([(0, PROMPT_TOKENS)])
-        pieces = self._one_after_another(_PIECES)
+        whole = self._one_after_another([(0, length)])
+        pieces = self._one_after_another(self._pieces)
         noise = pieces.errors(whole)
-        self.noise = float(_typical(noise).max())
+        self.noise = float(self._typical(noise).max())
         depth = torch.arange(1, len(noise) + 1, device="cpu")[:, None]
         floor = (probe.rounding[:, None] * depth.clamp(max=4)).clamp(1e-3, 0.25)
-        self._tolerances = torch.maximum(floor, NOISE_MARGIN * _typical(noise))
+        self._tolerances = torch.maximum(floor, NOISE_MARGIN * self._typical(noise))
         # Logits are a single token's, and that may be the noisiest.
         depths = accumulate(len(pool.layers) for pool in probe.pools)
         self._output_tolerances = [
@@ -72,7 +69,7 @@ class GapCheck:
         if (first := float(self._tolerances[0].max())) > _BLIND:
             what = "two of SGLang's ordinary prefills are"
             raise SelfCheckError(self._name, what, first / NOISE_MARGIN, _BLIND / NOISE_MARGIN)
-        self._expected = self._one_after_another(_GAPS)
+        self._expected = self._one_after_another(self._pieces[::2])
 
     def eager(self) -> float:
         """The largest error."""
@@ -95,11 +92,10 @@ class GapCheck:
         """Each gap is a plain prefix hit, which passes none of the plugin's forward hooks."""
         for start, end in gaps:
             change = partial(self._hit_prefix, start) if start else None
-            following = int(self._prompt[end]) if end < PROMPT_TOKENS else 0
+            following = int(self._prompt[end]) if end < len(self._prompt) else 0
             tokens = self._prompt[:end]
             with prefill(self._probe.scheduler, tokens, change, following=following) as done:
-                targets = self._scratch[start:end]
-                self._cache.entries.relocate(Moves(done.slots[start:], targets, [end - start], [0]))
+                self._probe.move(done.slots[start:], self._scratch[start:end])
                 if self._states:
                     pool = self._probe.runner.req_to_token_pool.mamba_pool
                     pool.copy_from(done.req.kv.mamba_pool_idx.view(1), self._state)
@@ -109,11 +105,11 @@ class GapCheck:
         batch.scr_splice = dataclasses.replace(self._reuse(batch, [Span(0, 0, length)]), gaps=())
 
     def _spliced(self, *, replay: bool) -> tuple[_Result, bool]:
-        spans = _SPANS
+        spans = [Span(start, start, end - start) for start, end in self._pieces[1::2]]
         if self._states:  # A snapshot is loaded at the first span, so the pass begins there.
-            spans = [Span(0, 0, _SPANS[0].end), *_SPANS[1:]]
-            with prefill(self._probe.scheduler, self._prompt[: _SPANS[0].target]) as head:
+            with prefill(self._probe.scheduler, self._prompt[: spans[0].target]) as head:
                 self._states.copy(head.req.kv.mamba_pool_idx.view(1), self._state)
+            spans[0] = Span(0, 0, spans[0].end)
 
         def change(batch: Batch) -> None:
             self._probe.poison(batch.out_cache_loc)
@@ -132,13 +128,19 @@ class GapCheck:
             batch.reqs[0].kv.mamba_cow_src_index = self._state
             batch._collect_deferred_mamba_cow_and_clear(batch.reqs)
         before = [self._cache.entries.transfer(spans, sources, targets)]
-        return dataclasses.replace(cut(batch, [spans]), before=before)
+        after: list[Transfer] = []
+        if windows := self._cache.windows:  # No gap may read more than a span's last window.
+            for source, target in zip(sources, targets, strict=True):
+                last = slice(-windows.size, None)
+                before.append(partial(self._probe.move_windows, source[last], target[last]))
+                after.append(partial(self._probe.move_windows, source, target))
+        return dataclasses.replace(cut(batch, [spans]), before=before, after=after)
 
     def _read(self, slots: torch.Tensor, outputs: list[torch.Tensor]) -> _Result:
-        return _Result(read(self._probe.keys, slots), read(self._probe.values, slots), outputs)
+        return _Result(self._probe.keys(slots), self._probe.values(slots), outputs)
 
     def _compare(self, result: _Result) -> float:
-        found = _typical(result.errors(self._expected))
+        found = self._typical(result.errors(self._expected))
         for layer, part in (found > self._tolerances).nonzero().tolist():
             what = f"{self._probe.names[layer]}'s {('keys', 'values')[part]} are"
             tolerance = float(self._tolerances[layer, part])
@@ -149,8 +151,7 @@ class GapCheck:
                 raise SelfCheckError(self._name, f"{name} are", error, tolerance)
         return max(*outputs, float(found.max()))
 
-
-def _typical(by_token: torch.Tensor) -> torch.Tensor:
-    """The median error in the worst piece: a fault takes a whole gap, another expert one token."""
-    medians = [by_token[..., start:end].median(dim=-1).values for start, end in _PIECES]
-    return torch.stack(medians).amax(dim=0)
+    def _typical(self, by_token: torch.Tensor) -> torch.Tensor:
+        """The median error in the worst piece: a fault takes a gap, another expert one token."""
+        medians = [by_token[..., start:end].median(dim=-1).values for start, end in self._pieces]
+        return torch.stack(medians).amax(dim=0)

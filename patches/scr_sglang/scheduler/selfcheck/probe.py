@@ -9,8 +9,10 @@ from torch.nn.utils.rnn import pad_sequence
 
 from scr.plan import MAX_MOVES
 from scr.spans import Tokens
+from scr_kernels import Moves
 from scr_sglang.forward.draft import draft_runner
 from scr_sglang.memory.cache import cache_of
+from scr_sglang.rope import layers_with_entries
 from scr_sglang.seams import Runner
 from scr_sglang.support import UnsupportedError
 
@@ -36,6 +38,9 @@ class Pool:
         self.layers = list(getattr(pool, "full_attention_layer_id_mapping", ())) or list(
             range(pool.start_layer, pool.start_layer + pool.layer_num)
         )
+        self.layers = sorted(layers_with_entries(runner.model) & {*self.layers}) or self.layers
+        kinds = getattr(pool, "layers_mapping", {})  # Only a pool with a part for windows has it.
+        self.sliding: list[bool] = [kinds.get(layer, (0, False))[1] for layer in self.layers]
         entries = [pool.get_key_buffer(layer) for layer in self.layers]
         if latent := getattr(pool, "kv_lora_rank", None):
             self.keys = [entry[..., latent:] for entry in entries]
@@ -59,8 +64,9 @@ class Probe:
         self.cache = cache_of(scheduler)
         self.runner: Runner = scheduler.tp_worker.model_runner
         self.pools = [Pool(runner) for runner in (self.runner, draft_runner(scheduler)) if runner]
-        self.keys = [buffer for pool in self.pools for buffer in pool.keys]
-        self.values = [buffer for pool in self.pools for buffer in pool.values]
+        self._keys = [buffer for pool in self.pools for buffer in pool.keys]
+        self._values = [buffer for pool in self.pools for buffer in pool.values]
+        self._sliding = [sliding for pool in self.pools for sliding in pool.sliding]
         self.names = [
             f"{whose}layer {layer}"
             for whose, pool in zip(("", "the draft's "), self.pools, strict=False)
@@ -73,15 +79,43 @@ class Probe:
         vocabulary = self.scheduler.model_config.vocab_size
         return np.random.default_rng(0).integers(0, vocabulary // 2, length, dtype=np.int32)
 
+    def allocate(self, count: int) -> torch.Tensor:
+        """Slots as a row has them, each with one in a window pool."""
+        slots: torch.Tensor = self.cache.entries.table.allocator.alloc(count).to(torch.int64)
+        if windows := self.cache.windows:
+            peers = windows.table.allocator.alloc(count)
+            self.cache.token_to_kv_pool_allocator.set_full_to_swa_mapping(slots, peers)
+        return slots
+
+    def move(self, sources: torch.Tensor, targets: torch.Tensor, shift: int = 0) -> None:
+        self.cache.entries.relocate(Moves(sources, targets, [len(sources)], [shift]))
+        self.move_windows(sources, targets, shift)
+
+    def move_windows(self, sources: torch.Tensor, targets: torch.Tensor, shift: int = 0) -> None:
+        if windows := self.cache.windows:
+            slots = windows.translate(sources), windows.translate(targets)
+            windows.relocate(Moves(*slots, [len(sources)], [shift]))
+
+    def keys(self, slots: torch.Tensor) -> torch.Tensor:
+        """`[layers, slots, elements]`, in float32 on the host. Zeros pad the narrower layers."""
+        return _read(self._keys, self._by_layer(slots))
+
+    def values(self, slots: torch.Tensor) -> torch.Tensor:
+        return _read(self._values, self._by_layer(slots))
+
     def poison(self, slots: torch.Tensor) -> None:
-        for buffer in (*self.keys, *self.values):
+        for buffer, own in zip(self._keys + self._values, 2 * self._by_layer(slots), strict=True):
             poison = torch.full(buffer[0].shape, _POISON, device=buffer.device)
-            _bytes(buffer)[slots] = _bytes(poison.to(buffer.dtype))
+            _bytes(buffer)[own] = _bytes(poison.to(buffer.dtype))
+
+    def _by_layer(self, slots: torch.Tensor) -> list[torch.Tensor]:
+        mapped = self.cache.windows.translate(slots) if self.cache.windows else slots
+        return [mapped if sliding else slots for sliding in self._sliding]
 
 
-def read(buffers: Sequence[torch.Tensor], slots: torch.Tensor) -> torch.Tensor:
-    """`[layers, slots, elements]`, in float32 on the host. Zeros pad the narrower layers."""
-    layers = [_bytes(buffer)[slots].view(buffer.dtype).float().flatten(1) for buffer in buffers]
+def _read(buffers: Sequence[torch.Tensor], slots: Sequence[torch.Tensor]) -> torch.Tensor:
+    pairs = zip(buffers, slots, strict=True)
+    layers = [_bytes(buffer)[own].view(buffer.dtype).float().flatten(1) for buffer, own in pairs]
     return pad_sequence([layer.T for layer in layers], batch_first=True).mT.cpu()
 
 

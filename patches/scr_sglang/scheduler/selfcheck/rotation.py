@@ -4,7 +4,6 @@ So its entries at position 1, relocated far away, must be what the model compute
 """
 
 from collections.abc import Callable
-from itertools import islice
 
 import numpy as np
 import torch
@@ -14,7 +13,7 @@ from scr_kernels import KVLayers, Moves, Rope, TorchRelocator, TritonRelocator
 from scr_sglang.forward.splice import Splice
 from scr_sglang.rope import layer_ropes
 from scr_sglang.scheduler.inline import prefill
-from scr_sglang.scheduler.selfcheck.probe import NOISE_MARGIN, Probe, SelfCheckError, errors, read
+from scr_sglang.scheduler.selfcheck.probe import NOISE_MARGIN, Probe, SelfCheckError, errors
 from scr_sglang.seams import Batch
 from scr_sglang.support import UnsupportedError
 
@@ -26,22 +25,18 @@ def prove_rotation(probe: Probe, scratch: torch.Tensor) -> float:
     scheduler, token = probe.scheduler, probe.prompt(1)
     far = min(_FAR, scheduler.model_config.context_len - 1)
     with prefill(scheduler, token, _at(far)) as done:
-        keys, values = read(probe.keys, done.slots), read(probe.values, done.slots)
+        keys, values = probe.keys(done.slots), probe.values(done.slots)
     with prefill(scheduler, token, _at(1)) as done:
-        again = read(probe.values, done.slots)
+        again = probe.values(done.slots)
     with prefill(scheduler, token, _at(1)) as done:
-        noise = errors(read(probe.values, done.slots), again).flatten().cummax(0).values
+        noise = errors(probe.values(done.slots), again).flatten().cummax(0).values
         # The model's own angles are float32.
         tolerances = probe.rounding + far * 2.0**-22 + 1e-5 + NOISE_MARGIN * noise
 
         def move(ropes: list[Rope]) -> torch.Tensor:
-            entries, rest = probe.cache.entries, iter(ropes)
-            entries.relocators = [
-                _relocator(KVLayers(pool.keys, pool.values, list(islice(rest, len(pool.keys)))))
-                for pool in probe.pools
-            ]
-            entries.relocate(Moves(done.slots, scratch, [1], [far - 1]))
-            return errors(read(probe.keys, scratch), keys).flatten()
+            _give_relocators(probe, ropes)
+            probe.move(done.slots, scratch, far - 1)
+            return errors(probe.keys(scratch), keys).flatten()
 
         ropes = []
         for pool in probe.pools:
@@ -49,11 +44,11 @@ def prove_rotation(probe: Probe, scratch: torch.Tensor) -> float:
             ropes += [declared.get(layer, Rope()) for layer in pool.layers]
         found = move(ropes)
         # Some models build a rotary module for layers that do not use it.
-        unturned = errors(read(probe.keys, done.slots), keys).flatten()
+        unturned = errors(probe.keys(done.slots), keys).flatten()
         if (unused := (unturned < found) & (unturned <= tolerances)).any():
             found = move([Rope() if no else rope for no, rope in zip(unused, ropes, strict=True)])
 
-    if (errors(read(probe.values, scratch), values).flatten() > tolerances).any():
+    if (errors(probe.values(scratch), values).flatten() > tolerances).any():
         model = type(probe.runner.model).__name__
         raise UnsupportedError(f"{model}, whose values depend on absolute positions")
     for layer, error, tolerance in zip(
@@ -64,7 +59,20 @@ def prove_rotation(probe: Probe, scratch: torch.Tensor) -> float:
     return float(found.max())
 
 
-def _relocator(layers: KVLayers) -> Callable[[Moves], None]:
+def _give_relocators(probe: Probe, ropes: list[Rope]) -> None:
+    cache, rest, relocators = probe.cache, iter(ropes), []
+    for pool in probe.pools:
+        parts: dict[bool, list[tuple[torch.Tensor, torch.Tensor, Rope]]] = {False: [], True: []}
+        for sliding, keys, values in zip(pool.sliding, pool.keys, pool.values, strict=True):
+            parts[sliding].append((keys, values, next(rest)))
+        relocators.append(_relocator(parts[False]))
+        if cache.windows and parts[True]:
+            cache.windows.relocate = _relocator(parts[True])
+    cache.entries.relocators = relocators
+
+
+def _relocator(parts: list[tuple[torch.Tensor, torch.Tensor, Rope]]) -> Callable[[Moves], None]:
+    layers = KVLayers(*zip(*parts, strict=True))
     triton_runs = layers.device.type == "cuda" or knobs.runtime.interpret
     return (TritonRelocator if triton_runs else TorchRelocator)(layers)
 

@@ -1,0 +1,90 @@
+"""Give a tiny text model an image encoder, a processor and the special tokens that they need."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoConfig, AutoModelForImageTextToText, AutoTokenizer
+
+from scr.config import DEFAULT_MODEL
+
+_FIRST_MARK = 10  # SmolLM2 has seven special tokens from here on that no chat uses.
+_QWEN_MARKS = {
+    "image_token": "<|image_pad|>",
+    "video_token": "<|video_pad|>",
+    "vision_start_token": "<|vision_start|>",
+    "vision_end_token": "<|vision_end|>",
+}
+_GEMMA_MARKS = {
+    "image_token": "<|image|>",
+    "video_token": "<|video|>",
+    "audio_token": "<|audio|>",
+    "boi_token": "<|image>",
+    "eoi_token": "<image|>",
+    "boa_token": "<|audio>",
+    "eoa_token": "<audio|>",
+}
+_QWEN_TEMPLATE = """\
+{%- for message in messages %}<|im_start|>{{ message.role }}
+{% if message.content is string %}{{ message.content }}
+{%- else %}{% for part in message.content %}
+{%- if part.type in ('image', 'image_url') %}<|vision_start|><|image_pad|><|vision_end|>
+{%- elif part.type == 'video' %}<|vision_start|><|video_pad|><|vision_end|>
+{%- else %}{{ part.text }}{% endif %}
+{%- endfor %}{% endif %}<|im_end|>
+{% endfor %}
+{%- if add_generation_prompt %}<|im_start|>assistant
+{% endif %}"""
+
+
+def qwen(text: Any, folder: Path) -> Path:
+    """As Qwen3.5 and 3.6 ship, with a token for every 32 by 32 pixels."""
+    encoder = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2}
+    encoder |= {"out_hidden_size": text.config.hidden_size}
+    _save("qwen3_5", text, {**encoder, "initializer_range": 0.1}, _QWEN_MARKS, folder)
+    patches = {"patch_size": 16, "temporal_patch_size": 2, "merge_size": 2}
+    pixels = {"size": {"shortest_edge": 64 * 64, "longest_edge": 4096 * 4096}}
+    for file, key, kind in (
+        ("preprocessor_config.json", "image_processor_type", "Qwen2VLImageProcessor"),
+        ("video_preprocessor_config.json", "video_processor_type", "Qwen3VLVideoProcessor"),
+    ):
+        settings = {key: kind, "processor_class": "Qwen3VLProcessor", **patches, **pixels}
+        (folder / file).write_text(json.dumps(settings))
+    (folder / "chat_template.jinja").write_text(_QWEN_TEMPLATE)
+    return folder
+
+
+def gemma(text: Any, folder: Path) -> Path:
+    """The only form in which SGLang reads Gemma 4."""
+    encoder = {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 32, "head_dim": 16}
+    encoder |= {"num_attention_heads": 2, "num_key_value_heads": 2}
+    _save("gemma4", text, encoder, _GEMMA_MARKS, folder)
+    parts = {
+        "image_processor": {"image_processor_type": "Gemma4ImageProcessor"},
+        "video_processor": {"video_processor_type": "Gemma4VideoProcessor"},
+        "feature_extractor": {"feature_extractor_type": "Gemma4AudioFeatureExtractor"},
+    }
+    settings = {"processor_class": "Gemma4Processor", **parts}
+    (folder / "processor_config.json").write_text(json.dumps(settings))
+    return folder
+
+
+def _save(
+    kind: str, text: Any, encoder: Mapping[str, Any], marks: Mapping[str, str], folder: Path
+) -> None:
+    ids = {f"{name}_id": number for number, name in enumerate(marks, _FIRST_MARK)}
+    parts = {"text_config": text.config.to_dict(), "vision_config": dict(encoder)}
+    model = AutoModelForImageTextToText.from_config(AutoConfig.for_model(kind, **parts, **ids))
+    model.model.language_model.load_state_dict(text.model.state_dict())
+    model.lm_head.load_state_dict(text.lm_head.state_dict())
+    model.save_pretrained(folder)
+
+    tokenizer = AutoTokenizer.from_pretrained(DEFAULT_MODEL)
+    tokenizer.save_pretrained(folder)
+    unused = tokenizer.convert_ids_to_tokens(list(ids.values()))
+    for name, more in (("tokenizer.json", {}), ("tokenizer_config.json", marks)):
+        content = (folder / name).read_text()
+        for old, new in zip(unused, marks.values(), strict=True):
+            content = content.replace(f'"{old}"', f'"{new}"')
+        (folder / name).write_text(json.dumps({**json.loads(content), **more}))

@@ -1,0 +1,155 @@
+"""Models whose sliding-window layers have a pool of their own: gpt-oss and Gemma 4."""
+
+import pytest
+from support.servers import FIXED_REPAIR, RETRACT_OFTEN
+
+from scrbench import drafts, traffic
+from scrbench.server import StartError
+
+WINDOW = 127  # The entries before it that a token reads.
+POISON = {"TEST_PATCH": "support.faults:poison_unowned_windows"}
+TIGHT = ["--max-total-tokens", 8192, "--swa-full-tokens-ratio", 0.125, "--max-running-requests", 3]
+
+pytestmark = pytest.mark.cpu_only
+
+
+@pytest.fixture(scope="module")
+def roomy(lab):
+    flags = [*FIXED_REPAIR, "--enable-metrics"]
+    with lab.serve(*flags, model=lab.model("gpt_oss"), env=POISON) as running:
+        yield running
+
+
+@pytest.fixture(
+    scope="module",
+    params=[
+        "gpt_oss --chunked-prefill-size 256",
+        pytest.param("gemma4 --page-size 16", marks=pytest.mark.release),
+    ],
+)
+def tight(lab, request):
+    """A window pool of 1,024 slots."""
+    family, *flags = request.param.split()
+    with lab.serve(*TIGHT, *flags, model=lab.model(family), env=POISON) as running:
+        yield running
+
+
+def test_an_edit_far_from_the_end_reuses_both_sides(roomy, editor):
+    session, old = roomy.session(), editor.text(1200)
+    session.send(old)
+    # The tree has the text before the edit, but has let go of its window.
+    report = session.send(old[:500] + old[540:] + editor.text(20))
+    assert report.computed_tokens == 48 + 20
+    # That window is the tree's again, as it would be after stock had computed it.
+    assert roomy.assert_exact(old[:500] + editor.text(9)).report.prefix_tokens == 500
+    # The window entries inside a span have moved with it, so the next edit can be anywhere.
+    report = session.send(session.tokens[:800] + session.tokens[830:] + editor.text(20))
+    assert report.computed_tokens <= 48 + 21
+    assert session.send(session.tokens + editor.text(20)).computed_tokens <= 21
+
+
+def test_a_rewritten_ending_stays_exact(roomy, editor):
+    session, old = roomy.session(), editor.text(700)
+    session.send(old, 300)
+    for prompt in (session.tokens[:850], old[:690]):  # In the reply, and in the prompt.
+        report = session.send(prompt + editor.text(30))
+        assert (report.computed_tokens, report.approximate_tokens) == (30, 0)
+    assert roomy.assert_exact([*session.tokens, 7]).report.computed_tokens <= 2
+
+
+def test_window_slots_are_shown_and_given_back(roomy, editor):
+    roomy.client.flush()
+    session = roomy.session()
+    session.send(editor.text(600))
+    idle = roomy.client.usage()["idle_window_slots"]
+    assert idle == roomy.client.metrics()["window_slots:idle"] == 600 - WINDOW - 1
+    roomy.client.post("/close_session", session_id=session.id)
+    assert not any(roomy.client.usage().values())
+
+
+def test_chains_in_a_window_pool_that_evicts(tight):
+    reports = [reply.report for reply in tight.run_chains(3, 8, 360)]
+    assert sum(report.approximate_tokens > 0 for report in reports) >= 8
+
+
+def test_a_span_is_cut_back_to_a_window_that_is_held(tight, editor):
+    tight.client.flush()
+    session, old = tight.session(), editor.text(2400)  # So the first windows are soon gone.
+    session.send(old)
+    fixed = {"repair_tokens": 48, "mention_tokens": 0}
+    report = session.send(old[:300] + old[320:700] + old[720:] + editor.text(20), scr=fixed)
+    # Nothing can follow the first two runs. The third needs its last window alone.
+    (span,) = (span for span in report.spans if span.end > 300)
+    assert (span.source, span.length) == (768, 2400 - 768)
+    assert session.send(session.tokens + editor.text(20)).computed_tokens <= 36
+
+
+def test_the_spare_goes_before_other_users_windows(tight, editor):
+    tight.client.flush()
+    others = [editor.text(200) for _ in range(2)]
+    for prompt in others:
+        tight.client.generate(prompt)
+    session = tight.session()
+    for _ in range(3):
+        session.send(editor.text(270), 2)
+    for prompt in others:
+        assert tight.assert_exact([*prompt, 7]).report.prefix_tokens >= 192
+
+
+def test_retraction_and_a_draft(lab, tmp_path):
+    model, flags = drafts.build("EAGLE3", lab.model("gpt_oss"), tmp_path, llama=lab.model())
+    with lab.serve(*flags, *TIGHT, model=model, env=POISON | RETRACT_OFTEN) as running:
+        replies = running.run_chains(3, 4, 400, new_tokens=24)
+    assert any(reply.meta["num_retractions"] and reply.report.spans for reply in replies)
+
+
+@pytest.mark.release
+def test_window_entries_park_with_their_session(lab, editor):
+    flags = ["--enable-hierarchical-cache", "--hicache-ratio", 8, "--max-total-tokens", 2048]
+    with lab.serve(*flags, *FIXED_REPAIR, model=lab.model("gpt_oss"), env=POISON) as running:
+        session, old = running.session(), editor.text(700)
+        session.send(old)
+        session.send(old[:50] + old[90:] + editor.text(20))
+        for cut in (0, 30):
+            for _ in range(8):
+                running.client.generate(editor.text(500), 1)
+            usage = running.client.usage()
+            assert usage["parked_window_slots"] > 500 > WINDOW > usage["idle_window_slots"]
+            prompt = session.tokens[:400] + session.tokens[400 + cut :] + editor.text(20)
+            assert session.send(prompt).computed_tokens <= 21 + 48 * bool(cut)
+        running.client.post("/close_session", session_id=session.id)
+        assert not any(running.client.usage().values())
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", pytest.param("gemma4", marks=pytest.mark.slow)])
+def test_through_sglangs_triton_backend(lab, editor, monkeypatch, family):
+    """That backend decodes with a window one key short of its prefill's. So does the oracle."""
+    flags = ["--attention-backend", "triton", "--max-running-requests", 2, "--skip-server-warmup"]
+    flags += ["--scr-repair-tokens", 4, "--scr-min-span-tokens", 8, "--scr-tail-tokens", 2]
+    model = lab.model(family, sliding_window=16)
+    with lab.serve(*flags, model=model, env=POISON, interpret=True) as running:
+        assert "relocating with TritonRelocator" in running.server.output()
+        prompt = editor.text(40)
+        assert running.oracle.exact_error(prompt, running.client.generate(prompt, 2)) > 1e-3
+        monkeypatch.setattr(running.oracle, "decoding_window", 15)
+        running.run_chain(3, size=80, new_tokens=2)
+
+
+@pytest.mark.parametrize(
+    ("fault", "finding"),
+    [
+        ("window_keys_do_not_turn", "rotation self-check: layer 0's keys"),
+        ("attention_reads_past_the_window", "gap self-check"),
+    ],
+)
+def test_the_self_check_covers_the_window_pool(lab, fault, finding):
+    env = {"TEST_PATCH": f"support.faults:{fault}"}
+    with pytest.raises(StartError, match=finding), lab.serve(model=lab.model("gpt_oss"), env=env):
+        pass
+
+
+@pytest.mark.parametrize("ratio", [0.8, pytest.param(0.1, marks=pytest.mark.slow)])
+def test_random_traffic_costs_no_more_than_stock(lab, ratio):
+    flags = ["--max-total-tokens", 8192, "--swa-full-tokens-ratio", ratio]
+    with lab.serve(*flags, "--max-running-requests", 2, model=lab.model("gpt_oss")) as running:
+        assert max(traffic.compare(running.client, traffic.mixed, seed=1).values()) <= 1.05
