@@ -38,7 +38,7 @@ def edited(old: Tokens) -> Tokens:
     random, parts = np.random.default_rng(0), np.array_split(old, 14)[::2]
     parts[2], parts[4] = parts[4], parts[2]
     pieces = [piece for part in parts for piece in (part, random.integers(0, 40_000, 21))]
-    return np.concatenate(pieces).astype(np.int32)
+    return np.concatenate(pieces).astype(np.int64)
 
 
 def diff_seconds(old: Tokens) -> tuple[float, float]:
@@ -88,7 +88,7 @@ def main() -> None:
     }
     for name, tokens in inputs.items():
         (small, _), (large, found) = (
-            plan_seconds(tokens[:n].astype(np.int32)) for n in (SMALL, LARGE)
+            plan_seconds(tokens[:n].astype(np.int64)) for n in (SMALL, LARGE)
         )
         print(
             f"{name:13} 128K {small * 1e3:6.2f} ms   1.28M {large * 1e3:7.2f} ms   "

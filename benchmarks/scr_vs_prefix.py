@@ -15,6 +15,7 @@ import httpx
 import torch
 from rich.console import Console
 from rich.progress import Progress
+from transformers import AutoConfig
 
 from scr.config import DEFAULT_MODEL, InvalidInputError
 from scr.flops import FlopModel
@@ -98,6 +99,9 @@ def measure(args: argparse.Namespace, stack: ExitStack, console: Console) -> com
         if name == "trace":
             scripts = trace or workloads.from_trace(args.trace, model)
             chosen.append(workloads.Workload(name, lambda _, own=scripts: own))  # type: ignore[misc]
+        elif name == "screenshots":
+            config = AutoConfig.from_pretrained(info["model_path"])
+            chosen.append(workloads.screenshots(config, scale, args.concurrency))
         else:
             chosen += workloads.synthetic(name, scale, args.concurrency, args.reply_tokens)
     longest = max(len(p) for w in chosen for s in w.scripts(0) for p in (s.before, *s.turns))

@@ -52,7 +52,7 @@ class World:
 
     def _keep(self, session: Session) -> Tokens:
         own = self._random.integers(0, 50_000, OWN + REPLY)
-        tokens, pages = np.append(self._shared, own).astype(np.int32), self._ledger.adopt(len(own))
+        tokens, pages = np.append(self._shared, own).astype(np.int64), self._ledger.adopt(len(own))
         self._store.keep(session, tokens, SHARED + OWN, pages)
         self._ledger.unpin(pages)
         self._index.add(session, b"", tokens, SHARED + OWN)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from scr.config import Settings
 from scr.diff import common_prefix
+from scr.images import Images
 from scr.plan import NOWHERE, TAKEN_BACK_TOKENS, Bounds, Plan, make_plan, resume_plan, shortest_run
 from scr.records import Match, Record, compare
 from scr.report import Reason
@@ -32,6 +33,7 @@ def choose(
     known: dict[Record, Match],
     *,
     resuming: bool = False,
+    images: Images = (),
 ) -> Choice:
     """Of `records`, the first wins a tie. `known` caches this prompt's diffs."""
     best, score, matches = Choice(Plan(reason=Reason.FIRST_TURN)), (-NOWHERE, 0), []
@@ -39,7 +41,7 @@ def choose(
         if record.length < score[0] or _good_enough(best, record, prompt):
             continue
         if record not in known:
-            known[record] = compare(record, prompt, shortest_run(settings))
+            known[record] = compare(record, prompt, shortest_run(settings), images)
         matches.append(match := known[record])
         bounds = bounds_of(match)
         plan = (resume_plan if resuming else make_plan)(match, bounds, settings)

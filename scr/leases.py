@@ -38,7 +38,7 @@ class Lease:
         record, size, first = match.record, match.record.page_size, plan.spans[0]
         borrowed_end = prefix_len
         in_place = record.base <= prefix_len or (window and first.end <= match.common)
-        if in_place and prefix_len == first.target == first.source:
+        if in_place and prefix_len == first.target and not match.moves(first):
             # Whole pages only: the request writes into the page in which the span ends.
             borrowed_end = max((first.end - window) // size * size, prefix_len)
             prefix_len = max(prefix_len, min(record.base, borrowed_end))
@@ -64,7 +64,7 @@ class Lease:
         old, common = self.match.record, self.match.common
         for span in spans_within(self.plan.spans, 0, record.length):
             source, target = slice(span.source, span.source_end), slice(span.target, span.end)
-            record.moves[target] = old.moves[source] + (span.shift != 0)
+            record.moves[target] = old.moves[source] + (self.match.turn(span) != 0)
             record.ages[target] = old.ages[source] + (span.end > common)
         record.exact_len = min(self.plan.exact_len, record.length)
 

@@ -8,7 +8,7 @@ from itertools import islice
 import numpy as np
 from numpy.typing import NDArray
 
-from scr import repair, sliding
+from scr import images, repair, sliding
 from scr.config import MAX_SPANS, Settings
 from scr.records import Match, Snapshot
 from scr.report import Reason, Report
@@ -81,7 +81,7 @@ def make_plan(match: Match, bounds: Bounds, settings: Settings) -> Plan:
     if not edited:
         return plan
     unchanged = plan.spans[: -len(edited)]
-    splits = settings.max_spans - sum(span.shift != 0 for span in edited)
+    splits = settings.max_spans - sum(map(match.moves, edited))
     starts = None
     if bounds.window:
         starts = sliding.gap_starts(edited, bounds.windows, bounds.window, len(match.prompt))
@@ -188,10 +188,17 @@ def _choose(match: Match, bounds: Bounds, settings: Settings, source_limit: int)
     if not unchanged and not changed:
         return Plan(reason=Reason.MAX_STALENESS)
 
-    moved = _split([s for s in changed if s.shift], record.moves < bounds.max_moves, shortest)
-    unmoved = unchanged + [span for span in changed if not span.shift]
+    moved = _split(list(filter(match.moves, changed)), record.moves < bounds.max_moves, shortest)
+    unmoved = [span for span in changed if not match.moves(span)]
+    if match.images:
+        moved, unmoved = (
+            [span for span in images.whole(spans, match.images) if span.length >= shortest]
+            for spans in (moved, unmoved)
+        )
+    unmoved = unchanged + unmoved
     if not moved and not unmoved:
-        return Plan(reason=Reason.MOVE_LIMIT)
+        worn = (record.moves >= bounds.max_moves).any()
+        return Plan(reason=Reason.MOVE_LIMIT if worn else Reason.NO_SURVIVING_SPAN)
 
     if bounds.window:
         moved, unmoved = (
@@ -230,7 +237,7 @@ def _candidates(match: Match, bounds: Bounds, settings: Settings, limit: int) ->
     end = min(limit, bounds.prompt_len - settings.tail_tokens)
     trimmed = [
         run.clip(
-            max(run.target + window, bounds.prefix_len),
+            max(images.nearer_edge(match.images, run.target + window), bounds.prefix_len),
             min(run.end - settings.span_end_tokens, end),
         )
         for run, window in zip(match.runs, repair.windows(match, settings), strict=True)

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from scr.diff import common_prefix, find_runs
+from scr.images import Images, position
 from scr.report import State
 from scr.slots import Pages
 from scr.spans import Span, Tokens, total_length
@@ -83,6 +84,7 @@ class Record:
     exact_len: int  # Entries from here on are approximate.
     snapshots: list[Snapshot] = field(default_factory=list)
     windows: list[Window] = field(default_factory=list)
+    images: Images = ()
     following: int | None = None  # The token after its last, if one is known.
     superseded: bool = False
     parked: Parked | None = None
@@ -101,7 +103,7 @@ class Record:
 
     @property
     def tokens(self) -> Tokens:
-        return np.frombuffer(self.text, dtype=np.int32)
+        return np.frombuffer(self.text, dtype=np.int64)
 
     @property
     def on_device(self) -> int:
@@ -120,7 +122,7 @@ class Record:
         """Its first tokens, which may include the one that follows it."""
         if count <= self.length or self.following is None:
             return self.tokens[:count]
-        return np.append(self.tokens, np.int32(self.following))
+        return np.append(self.tokens, np.int64(self.following))
 
     @property
     def evicted(self) -> bool:
@@ -135,6 +137,14 @@ class Match:
     common: int
     runs: Sequence[Span]
     prompt: Tokens
+    images: Images = ()  # The prompt's.
+
+    def turn(self, span: Span) -> int:
+        """By how many positions the span's keys turn. It is the same on all of mRoPE's axes."""
+        return position(self.images, span.target) - position(self.record.images, span.source)
+
+    def moves(self, span: Span) -> bool:
+        return bool(span.shift or self.turn(span))
 
     @property
     def covered(self) -> int:
@@ -160,7 +170,7 @@ class Match:
         return self.appends or 2 * total_length(self.runs) >= self.record.prompt_len - self.common
 
 
-def compare(record: Record, prompt: Tokens, min_run: int) -> Match:
+def compare(record: Record, prompt: Tokens, min_run: int, images: Images = ()) -> Match:
     """Diff `prompt` against `record`.
 
     Only text after the common prefix is a source. A second copy of text that is still in place
@@ -169,4 +179,4 @@ def compare(record: Record, prompt: Tokens, min_run: int) -> Match:
     common = common_prefix(record.tokens, prompt)
     runs = find_runs(record.tokens[common:], prompt[common:], min_run)
     placed = [Span(run.source + common, run.target + common, run.length) for run in runs]
-    return Match(record, common, placed, prompt)
+    return Match(record, common, placed, prompt, images)

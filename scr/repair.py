@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from scr import images
 from scr.config import Settings
 from scr.records import Match
 from scr.spans import Gap, Span, Tokens, gaps_within, total_length
@@ -62,8 +63,9 @@ def without_mentions(
     for span in spans:
         reused[span.target : span.end] = True
     budget = min(settings.mention_tokens, total_length(spans) - settings.min_span_tokens)
+    text = ~images.mask(match.images, len(reused))
     for place in _mentions(match) if budget > 0 else ():
-        start, end = place, place + _MENTION_WINDOW
+        start, end = place, place + (_stub(text[place:], _MENTION_WINDOW) or _MENTION_WINDOW)
         if not reused[start:end].any():
             continue
         start -= _stub(reused[:start][::-1], settings.min_span_tokens)
@@ -101,6 +103,7 @@ def _mentions(match: Match) -> list[int]:
     surviving = np.zeros(len(prompt), dtype=np.bool_)
     for run in match.runs:
         surviving[run.target : run.end] = True
+    surviving &= ~images.mask(match.images, len(prompt))
     later = surviving[places] & (places >= first[found])
     ranked = places[later][np.argsort(-best[found[later]], kind="stable")]
     return list(ranked[:_MENTIONS_TRIED].tolist())

@@ -7,6 +7,7 @@ import numpy as np
 
 from scr.choice import Choice, choose
 from scr.config import Settings
+from scr.images import Images
 from scr.leases import Lease
 from scr.plan import Bounds, Plan, shortest_run
 from scr.records import Match, Record, Snapshot
@@ -53,6 +54,7 @@ class Simulation:
         settings: Settings,
         exact: bool = False,
         records: Sequence[Record] | None = None,
+        images: Images = (),
     ) -> tuple[Report, Match | None]:
         """Serve a prompt of which the tree has `prefix_len`, and keep it with its reply.
 
@@ -61,12 +63,12 @@ class Simulation:
         choice = Choice(Plan(reason=Reason.EXACT))
         if not exact:
             prompt, in_tree = tokens[:prompt_len], attrgetter("base")
-            choice = self.choose(session, prompt, prefix_len, settings, in_tree, records)
+            choice = self.choose(session, prompt, prefix_len, settings, in_tree, records, images)
         lease, pages, ledger = None, NO_PAGES, self.store.pages.ledger
         if choice.match is not None and choice.plan.spans:
             lease = Lease.take(ledger, choice.match, choice.plan, prefix_len)
             pages = ledger.adopt(len(tokens) - choice.plan.start)
-        self.keep(session, tokens, prompt_len, pages, choice, lease)
+        self.keep(session, tokens, prompt_len, pages, choice, lease, images)
         return choice.plan.report(prompt_len, prefix_len), choice.match
 
     def choose(
@@ -77,13 +79,14 @@ class Simulation:
         settings: Settings,
         in_tree: Callable[[Record], int],
         records: Sequence[Record] | None = None,
+        images: Images = (),
     ) -> Choice:
         def bounds(match: Match) -> Bounds:
             limits = len(prompt) - 1, in_tree(match.record), self._max_moves, self._hybrid
             return Bounds(len(prompt), prefix_len, *limits)
 
         records = records or session.records.candidates(prompt, shortest_run(settings))
-        return choose(records, prompt, bounds, settings, {})
+        return choose(records, prompt, bounds, settings, {}, images=images)
 
     def keep(
         self,
@@ -93,6 +96,7 @@ class Simulation:
         pages: Pages,
         choice: Choice,
         lease: Lease | None,
+        images: Images = (),
     ) -> None:
         places: list[tuple[State, int]] = [("checkpoint", stop) for stop in choice.plan.stops]
         places += [("prompt", prompt_len)] if self._hybrid else []
@@ -100,7 +104,14 @@ class Simulation:
         slot, age = np.zeros(1, dtype=np.int64), choice.plan.state_age(choice.match)
         snapshots = [Snapshot(*place, slot, age) for place in places]
         self.store.keep(
-            session, tokens, prompt_len, pages, lease=lease, match=choice.match, snapshots=snapshots
+            session,
+            tokens,
+            prompt_len,
+            pages,
+            lease=lease,
+            match=choice.match,
+            snapshots=snapshots,
+            images=images,
         )
         if lease is not None:
             lease.release()

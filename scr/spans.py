@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-Tokens = NDArray[np.int32]
+Tokens = NDArray[np.int64]  # An image's are a hash of 62 bits.
 Gap = tuple[int, int]
 
 

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from scr.config import Settings
+from scr.images import Images
 from scr.leases import Lease
 from scr.parking import Mover, Parking
 from scr.records import Match, Record, Snapshot, Window
@@ -119,6 +120,7 @@ class SessionStore:
         match: Match | None = None,
         snapshots: Sequence[Snapshot] = (),
         windows: Sequence[Window] = (),
+        images: Images = (),
         spare: bool = False,
         following: int | None = None,
     ) -> Record | None:
@@ -131,7 +133,7 @@ class SessionStore:
             return None
         base = (math.ceil(len(tokens) / self._page_size) - len(pages)) * self._page_size
         record = Record.fresh(tokens, min(prompt_len, len(tokens)), base, pages, self._page_size)
-        record.following = following
+        record.following, record.images = following, images
         if lease is not None:
             lease.describe(record)
             snapshots = [*_inherited(lease), *snapshots]

@@ -48,7 +48,7 @@ class PrefixCache:
         salt = uuid.uuid4().hex
         for script in scripts:
             # Of the earlier prompt, this is all that a prefix cache can use.
-            old, new = (np.array(p, dtype=np.int32) for p in (script.before, script.turns[0]))
+            old, new = (np.array(p, dtype=np.int64) for p in (script.before, script.turns[0]))
             if usable := script.before[: common_prefix(old, new)]:
                 self._client.timed(usable, 1, cache_salt=salt)
 

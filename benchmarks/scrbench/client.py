@@ -11,6 +11,7 @@ import orjson
 from prometheus_client.parser import text_string_to_metric_families
 
 from scr.report import Report
+from scrbench import screens
 
 
 class RequestError(RuntimeError):
@@ -99,7 +100,7 @@ class Client:
 def request_body(prompt: Sequence[int], new_tokens: int, **fields: Any) -> dict[str, Any]:
     params = {"temperature": 0, "max_new_tokens": new_tokens, "ignore_eos": True}
     params |= fields.pop("sampling_params", {})
-    return {"input_ids": list(prompt), "sampling_params": params, **fields}
+    return {**screens.request_fields(prompt), "sampling_params": params, **fields}
 
 
 def _checked(response: httpx.Response) -> httpx.Response:

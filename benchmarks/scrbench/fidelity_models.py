@@ -48,11 +48,11 @@ class Local:
         settings = Settings(**known)
         simulation, source = Simulation(settings, MAX_MOVES["float32"]), self._first
         session = simulation.store.sessions.join(SessionKey("case"), 0)
-        first = np.array(source.tokens, dtype=np.int32)
+        first = np.array(source.tokens, dtype=np.int64)
         simulation.turn(session, first, len(first), 0, settings)
 
         for prompt in case.turns[-1:] if options.get("exact") else case.turns[1:]:
-            tokens, (last,) = np.array(prompt, dtype=np.int32), session.records.recent(1)
+            tokens, (last,) = np.array(prompt, dtype=np.int64), session.records.recent(1)
             prefix = min(common_prefix(last.tokens, tokens), last.base, len(prompt) - 1)
             report = Report(len(prompt), prefix, (), None)
             if not options.get("exact"):

@@ -25,6 +25,7 @@ from transformers import (
 from scr.report import Report
 from scr.spans import Span
 from scrbench.client import Reply
+from scrbench.sight import Sight
 
 # On a logprob. GPU kernels take no float32, and float16 rounds by about this much.
 TOLERANCES = {"float32": 1e-3, "float16": 5e-2}
@@ -55,6 +56,10 @@ class Oracle:
         kind = AutoModelForImageTextToText if sees else AutoModelForCausalLM
         self.model = kind.from_pretrained(model, dtype=torch.float32)
         self.model.eval().to(device)
+        rotary = getattr(self.model.get_decoder(), "rotary_emb", None)
+        self._sight = (
+            Sight(self.model, model) if sees and hasattr(rotary, "mrope_section") else None
+        )
         self._config = self.model.config.get_text_config()
         self._kinds = getattr(self._config, "layer_types", None) or []
         self.linear_layers = [i for i, kind in enumerate(self._kinds) if kind == "linear_attention"]
@@ -77,14 +82,18 @@ class Oracle:
         tokens, done = [*prompt, *reply], 0
         # Without a config, a sliding-window layer keeps all its entries too.
         cache = DynamicCache(config=self._config if self.linear_layers else None)
+        positions = self._positions(tokens)
         for span in spans:
             assert source is not None
+            old = self._positions(source.tokens)[..., span.source : span.source_end]
             self._forward(tokens, done, span.target, cache, 1)
             for layer, entries in source.entries.items():
                 parts = [tensor[:, :, span.source : span.source_end] for tensor in entries]
                 if rotate:  # For latent attention, Transformers caches the rotary part second.
                     turned = int(hasattr(self._config, "kv_lora_rank"))
-                    parts[turned] = self._move(parts[turned], span, layer)
+                    parts[turned] = self._move(
+                        parts[turned], old, positions[..., span.target : span.end], layer
+                    )
                 cache.update(*parts, layer)
             if state is not None and span is spans[0]:
                 for layer in self.linear_layers:
@@ -138,19 +147,27 @@ class Oracle:
     def _forward(self, tokens: list[int], start: int, end: int, cache: Any, keep: int) -> list[Any]:
         if start == end:
             return []
-        ids = torch.tensor([tokens[start:end]], device=self.model.device)
-        positions = torch.arange(start, end, device=self.model.device)[None]
-        output = self.model(ids, position_ids=positions, past_key_values=cache, logits_to_keep=keep)
+        given = {"input_ids": torch.tensor([tokens[start:end]], device=self.model.device)}
+        if self._sight:
+            given = {"inputs_embeds": self._sight.inputs(tokens)[0][:, start:end]}
+        given["position_ids"] = self._positions(tokens)[..., start:end]
+        output = self.model(**given, past_key_values=cache, logits_to_keep=keep)
         return list(output.logits[0][:keep])
 
-    def _move(self, keys: torch.Tensor, span: Span, layer: int) -> torch.Tensor:
+    def _positions(self, tokens: list[int]) -> torch.Tensor:
+        if self._sight:
+            return self._sight.inputs(tokens)[1]
+        return torch.arange(len(tokens), device=self.model.device)[None]
+
+    def _move(
+        self, keys: torch.Tensor, old: torch.Tensor, new: torch.Tensor, layer: int
+    ) -> torch.Tensor:
         """Undo the rotation of the source positions, and apply that of the target's."""
         apply = sys.modules[type(self.model).__module__].apply_rotary_pos_emb
         rotary = self.model.get_decoder().rotary_emb
         per_kind = "layer_type" in inspect.signature(rotary.forward).parameters
 
-        def angles(start: int) -> Any:
-            positions = torch.arange(start, start + span.length, device=keys.device)[None]
+        def angles(positions: torch.Tensor) -> Any:
             if hasattr(rotary, "mrope_section"):
                 positions = positions.expand(3, 1, -1)
             return rotary(keys, positions, *([self._kinds[layer]] if per_kind else []))
@@ -159,9 +176,9 @@ class Oracle:
             alone = "x" in inspect.signature(apply).parameters
             return apply(x, *turn) if alone else apply(x, x, *turn)[1]
 
-        cos, sin = angles(span.source)
+        cos, sin = angles(old)
         scale = cos**2 + sin**2
-        return rotate(rotate(keys, cos / scale, -sin / scale), *angles(span.target))
+        return rotate(rotate(keys, cos / scale, -sin / scale), *angles(new))
 
 
 def token_errors(expected: Transcript, reply: Reply) -> list[float]:

@@ -4,17 +4,20 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from scr.config import InvalidInputError
+from scr.replay import pictures
 from scr.replay.log import read_log
 from scr.replay.render import Renderer
+from scrbench import screens
 from scrbench.edits import Editor
 
 A, B, B_NEW, C = 10_000, 20_000, 2_000, 60_000
 REPLY_TOKENS = 256
 SMALL = [(tokens, context) for context in (2048, 8192, 32768) for tokens in (16, 64)]
 DEFAULTS = ("reference", "sweep", "several", "append", "small", "agent")
-NAMES = (*DEFAULTS, "deletion", "insertion", "trace")
+NAMES = (*DEFAULTS, "deletion", "insertion", "screenshots", "trace")
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,6 +103,30 @@ def synthetic(
         "agent": agent,
     }
     return [workload(name, makers[name], reply_tokens if name == "agent" else 1)]
+
+
+def screenshots(config: Any, scale: float, sessions: int) -> Workload:
+    """A computer-use agent that keeps its three newest screenshots, of 1024 by 768 at scale 1."""
+    if getattr(config, "model_type", None) not in pictures.MODELS:
+        raise InvalidInputError("the workload `screenshots` needs a Qwen3.5 or 3.6 with vision")
+    rows, columns = (min(max(round(side * scale**0.5), 8), 255) for side in (24, 32))
+
+    def script(editor: Editor) -> Script:
+        system, note = editor.text(max(round(1_000 * scale), 1)), editor.text(4)
+        actions = [editor.text(max(round(150 * scale), 20)) for _ in range(10)]
+        seeds = [editor.random.randrange(1, 1 << 26) for _ in actions]
+        turns = []
+        for turn in range(len(actions)):
+            prompt = list(system)
+            for step, seed in enumerate(seeds[: turn + 1]):
+                shown = screens.tokens(config, seed, rows, columns) if step > turn - 3 else note
+                prompt += actions[step] + shown
+            turns.append(prompt + note)
+        return Script([], turns)
+
+    return Workload(
+        "screenshots", lambda repeat: [script(Editor(f"{n} {repeat}")) for n in range(sessions)]
+    )
 
 
 def from_trace(path: str, model: str) -> list[Script]:

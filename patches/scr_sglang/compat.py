@@ -49,6 +49,12 @@ def request_class() -> Any:
     return importlib.import_module(name).Req
 
 
+def media_types() -> str:
+    """The module of `MultimodalDataItem` and its kin."""
+    moved = "sglang.srt.managers.req_types"
+    return moved if importlib.util.find_spec(moved) else "sglang.srt.managers.schedule_batch"
+
+
 def new_batch(scheduler: Any, tree: Any, reqs: list[Any]) -> Any:
     from sglang.srt.managers.schedule_batch import ScheduleBatch
 

@@ -27,10 +27,14 @@ def table() -> list[Hook]:
     scheduler = "managers.scheduler.Scheduler"
     parts = "managers.scheduler_components"
     policy, adder = compat.schedule_policy(), compat.prefill_adder()
+    media = compat.media_types().removeprefix("sglang.srt.")
     # fmt: off
     rows = [
         ("tokenizer", "entrypoints.http_server.ORJSONRequest.json", AROUND,
          "api.identity:read_body", "read the session id, the salt and the options"),
+        *((role, f"{media}.MultimodalDataItem.set_pad_value", AROUND,
+           "media:hash_the_shape", "images of different shapes must get different tokens")
+          for role in ("tokenizer", "scheduler")),
         ("tokenizer", f"{tokenizer}._create_tokenized_object", AFTER,
          "api.requests:issue_ticket", "send them to the scheduler, and pick the replica"),
         ("scheduler", f"{scheduler}._create_generation_req", AROUND,
@@ -49,6 +53,8 @@ def table() -> list[Hook]:
          "forward.run:run", "relocate on the forward stream, just before the model runs"),
         ("scheduler", "model_executor.forward_batch_info.ForwardBatch.init_new", AFTER,
          "forward.run:set_positions", "give the gaps their own positions"),
+        ("scheduler", "managers.mm_utils.embed_mm_inputs", AROUND,
+         "forward.images:embed_gaps", "encode only the images in gaps"),
         ("scheduler", f"{parts}.dp_attn._local_prefill_cuda_graph_vote", AFTER,
          "forward.graphs:vote", "tell the other ranks if this one cannot replay"),
         ("scheduler",

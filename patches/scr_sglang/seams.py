@@ -45,6 +45,7 @@ class Req(Protocol):
     cached_tokens: int
     cached_tokens_device: int
     customized_info: dict[str, Any] | None
+    multimodal_inputs: Any
     scr_turn: object
     scr_inherited: torch.Tensor  # A refresh's slots after the tree's, from its earlier chunks.
 
@@ -59,6 +60,7 @@ class Batch(Protocol):
     """`ScheduleBatch`, prepared for a prefill."""
 
     reqs: list[Req]
+    model_config: Any
     out_cache_loc: torch.Tensor
     prefill_input_ids_cpu: torch.Tensor
     replace_positions: torch.Tensor | None
@@ -96,6 +98,7 @@ class Adder(Protocol):
 class Runner(Protocol):
     model: torch.nn.Module
     dtype: torch.dtype
+    device: str
     attn_backend: Any
     use_mla_backend: bool
     prefill_cuda_graph_runner: Any

@@ -12,6 +12,7 @@ from scr.flops import FlopModel, linear_layers
 from scr.records import Match
 from scr.replay.conversations import Conversations
 from scr.replay.entry import Entry, LogError
+from scr.replay.pictures import images_in
 from scr.replay.render import Renderer
 from scr.replay.servers import Boundless, Pooled, Request
 from scr.report import Reason, Report
@@ -105,7 +106,13 @@ def analyse(
         try:
             options = Options.parse(entry.body.get("scr"))
             request = Request(
-                SessionKey(name, *owner), tokens, len(prompt), paper, plain, options.exact
+                SessionKey(name, *owner),
+                tokens,
+                len(prompt),
+                paper,
+                plain,
+                options.exact,
+                images_in(prompt),
             )
             reports["prefix"], _ = servers["prefix"].serve(
                 replace(request, plain=Reason.NO_SESSION)
@@ -117,7 +124,7 @@ def analyse(
         except InvalidInputError as error:
             raise LogError(entry.line, str(error)) from None
         edits = {
-            at: renderer.tokenizer.decode(prompt[at : at + _EXCERPT_TOKENS].tolist(), False)
+            at: renderer.decode(prompt[at : at + _EXCERPT_TOKENS])
             for at in _edits(match, prompt)[:_MAX_EDITS]
         }
         label = name if isinstance(name, str) else f"conversation {name}"

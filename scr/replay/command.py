@@ -93,7 +93,7 @@ def main(argv: Sequence[str]) -> None:
     totals, page = Totals(FlopModel.from_config(renderer.config)), Page()
 
     warnings: list[str] = []
-    entries = read_log(args.log, warnings.append, settings)
+    entries = read_log(args.log, warnings.append, settings, renderer.counter is not None)
     with tempfile.TemporaryFile("w+") as rows:  # So that an error leaves no half of a document.
         for turn in analyse(entries, renderer, settings, max_moves, args.pool_tokens):
             if live:

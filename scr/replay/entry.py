@@ -20,8 +20,9 @@ class LogError(InvalidInputError):
 class Entry:
     """`body` is a chat request whose content is all text, or else it has a rendered `prompt`.
 
-    Two more keys are ours. `media` says that there was an image or the like. `joins_system` is
-    what its route puts between system messages, if the chat template takes only one.
+    Three more keys are ours. `images` lists each image's mark and its base64.
+    `media` says that some other image or the like was left out. `joins_system` is what
+    its route puts between system messages, if the chat template takes only one.
     """
 
     line: int
@@ -38,7 +39,8 @@ class Notes:
 
     _MAX_CAUSES = 50
 
-    def __init__(self) -> None:
+    def __init__(self, keeps_images: bool = False) -> None:
+        self.keeps_images = keeps_images
         self.line = 0  # That is being read.
         self._counts: Counter[str] = Counter()
         self._lines: dict[str, tuple[int, int]] = {}  # The first and the last.

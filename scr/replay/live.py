@@ -6,8 +6,9 @@ import uuid
 import httpx
 
 from scr.config import InvalidInputError
+from scr.replay import pictures
 from scr.replay.analysis import Turn
-from scr.replay.entry import LogError
+from scr.replay.entry import Json, LogError
 from scr.replay.render import Renderer
 from scr.report import Report
 
@@ -45,7 +46,10 @@ class LiveServer:
         }
         route = "/v1/completions"
         if "messages" in logged:
-            route, body["messages"] = "/v1/chat/completions", renderer.chat(turn.entry)
+            route, sources = "/v1/chat/completions", dict(logged["images"])
+            body["messages"] = [_with_images(each, sources) for each in renderer.chat(turn.entry)]
+        elif logged.get("images"):
+            raise LogError(turn.entry.line, "--url can send images only in a chat request")
         try:
             response = self._http.post(route, json=body)
         except httpx.HTTPError as error:
@@ -53,3 +57,18 @@ class LiveServer:
         if not response.is_success:
             raise LogError(turn.entry.line, f"the server refused it: {response.text[:300]}")
         return Report.from_json(response.json()["sglext"]["scr"])
+
+
+def _with_images(message: Json, sources: dict[str, str]) -> Json:
+    """An image from an earlier response's request is not at hand, and is left out."""
+    parts = list(pictures.parts(message["content"]))
+    if not any(is_mark for _, is_mark in parts):
+        return message
+    content = [
+        {"type": "image_url", "image_url": {"url": f"data:image/*;base64,{sources[part]}"}}
+        if is_mark
+        else {"type": "text", "text": part}
+        for part, is_mark in parts
+        if not is_mark or part in sources
+    ]
+    return {**message, "content": content}

@@ -25,10 +25,10 @@ _REQUEST_KEY = re.compile(r'"(messages|input|prompt|input_ids|obj|resourceSpans)
 
 
 def read_log(
-    path: str, warn: Callable[[str], None], settings: Settings | None = None
+    path: str, warn: Callable[[str], None], settings: Settings | None = None, images: bool = False
 ) -> Iterator[Entry]:
     """`path` may be `-`. At the end, `warn` is told of all that was left out."""
-    notes = Notes()
+    notes = Notes(keeps_images=images)
     formats = readers(settings or Settings(), notes)
     try:
         with ExitStack() as stack:

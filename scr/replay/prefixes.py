@@ -51,7 +51,7 @@ class Prefixes:
         place = bisect.bisect_left(self._sorted, (salt, tokens.tobytes()))
         for other in self._sorted[max(place - 1, 0) : place + 1]:
             if other.salt == salt:
-                common = common_prefix(np.frombuffer(other.tokens, dtype=np.int32), tokens)
+                common = common_prefix(np.frombuffer(other.tokens, dtype=np.int64), tokens)
                 stops += [n for n in other.checkpoints if n <= common] if self._hybrid else [common]
         return stops
 

@@ -19,10 +19,12 @@ from tokenizers import Tokenizer
 
 from scr.config import InvalidInputError
 from scr.diff import common_prefix
+from scr.replay import pictures
 from scr.replay.entry import Entry, Json, LogError, Prompt
 from scr.spans import Tokens
 
 _FILES = ["config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"]
+_FILES += ["preprocessor_config.json", "processor_config.json"]
 _MESSAGE = re.compile(
     r"(?is).{0,24}?(system|developer|user|assistant|model|tool)(?:\S*\s+|\W+)(\S.*)"
 )
@@ -45,6 +47,9 @@ class Renderer:
             self.config
         ):
             raise InvalidInputError(f"--model: the config of {model} has no {min(missing)}")
+        self.counter = None  # Of images, if the server would reuse them.
+        if config.get("model_type") in pictures.MODELS and "image_token_id" in config:
+            self.counter = pictures.Counter(folder, config["image_token_id"])
         self.tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
         self.tokenizer.no_truncation()
         self.tokenizer.no_padding()
@@ -67,11 +72,16 @@ class Renderer:
         ]
 
     def encode(self, text: str) -> Tokens:
-        return np.array(self.tokenizer.encode(text, add_special_tokens=False).ids, dtype=np.int32)
+        return np.array(self.tokenizer.encode(text, add_special_tokens=False).ids, dtype=np.int64)
+
+    def decode(self, tokens: Tokens) -> str:
+        readable = self.counter.readable(tokens) if self.counter else tokens
+        return self.tokenizer.decode(readable.tolist(), False)
 
     def prompt(self, entry: Entry) -> Tokens:
         if "prompt" in entry.body:
             tokens = self._raw(entry, entry.body["prompt"], special=True)
+            tokens = self._with_images(entry, tokens, [m for m, _ in entry.body.get("images", ())])
         else:
             tokens = self._render(entry, self.chat(entry), add_generation_prompt=True)
         if not len(tokens):
@@ -100,7 +110,7 @@ class Renderer:
         if "messages" in entry.body:
             return entry.body["messages"], entry.reply if isinstance(entry.reply, dict) else None
         pieces = np.split(prompt, np.flatnonzero(np.isin(prompt, self._marks)))
-        texts = (self.tokenizer.decode(piece.tolist(), False) for piece in pieces)
+        texts = map(self.decode, pieces)
         found = filter(None, map(_MESSAGE.match, texts))
         roles = {"model": "assistant"}
         return [{"role": roles.get(m[1], m[1].lower()), "content": m[2]} for m in found], None
@@ -110,20 +120,21 @@ class Renderer:
             if isinstance(given, str):
                 given.encode()
                 given = self.tokenizer.encode(given, add_special_tokens=special).ids
-            if not all(type(token) is int and token >= 0 for token in given):
+            if not all(type(token) is int and 0 <= token < 1 << 31 for token in given):
                 raise ValueError("they are not all token ids")
-            return np.array(given, dtype=np.int32)
+            return np.array(given, dtype=np.int64)
         except (TypeError, ValueError, OverflowError) as error:
             raise LogError(
                 entry.line, f"a prompt or reply must be text or tokens: {error}"
             ) from None
 
     def _render(self, entry: Entry, messages: list[Any], add_generation_prompt: bool) -> Tokens:
+        marks: list[str] = []
         try:
             variables = {
                 **self._specials,
                 **(entry.body.get("chat_template_kwargs") or {}),
-                "messages": [_plain(message) for message in messages],
+                "messages": [_with_parts(_plain(message), marks) for message in messages],
                 "tools": entry.body.get("tools"),
                 "add_generation_prompt": add_generation_prompt,
             }
@@ -131,7 +142,13 @@ class Renderer:
             text.encode()  # Half of a surrogate pair is valid JSON, but not text.
         except (TemplateError, TypeError, ValueError, KeyError, AttributeError) as error:
             raise LogError(entry.line, f"the chat template cannot render this: {error}") from None
-        return self.encode(text)
+        return self._with_images(entry, self.encode(text), marks)
+
+    def _with_images(self, entry: Entry, tokens: Tokens, marks: list[str]) -> Tokens:
+        try:
+            return self.counter.expand(tokens, marks) if self.counter and marks else tokens
+        except ValueError as error:
+            raise LogError(entry.line, f"its images cannot be counted: {error}") from None
 
 
 def _takes_later_system(template: Template) -> bool:
@@ -160,6 +177,18 @@ def _plain(message: dict[str, Any]) -> dict[str, Any]:
     if calls := message.get("tool_calls"):
         plain["tool_calls"] = [{**call, "function": _parsed(call["function"])} for call in calls]
     return plain
+
+
+def _with_parts(message: Json, marks: list[str]) -> Json:
+    """With its images as a chat template takes them. Adds their marks to `marks`."""
+    parts = list(pictures.parts(message.get("content") or ""))
+    if not (own := [part for part, is_mark in parts if is_mark]):
+        return message
+    marks += own
+    content = [
+        {"type": "image"} if mark else {"type": "text", "text": part} for part, mark in parts
+    ]
+    return {**message, "content": content}
 
 
 def _parsed(function: dict[str, Any]) -> dict[str, Any]:

@@ -8,6 +8,7 @@ import numpy as np
 
 from scr.choice import Choice
 from scr.config import InvalidInputError, Settings
+from scr.images import Images
 from scr.leases import Lease
 from scr.plan import Plan
 from scr.records import Match, Record
@@ -30,6 +31,7 @@ class Request:
     settings: Settings
     plain: Reason | None = None  # Why it has no session.
     exact: bool = False
+    images: Images = ()
 
 
 class Boundless:
@@ -49,7 +51,7 @@ class Boundless:
         if request.plain is None:
             session = store.sessions.join(key, 0, fresh=request.exact)
             report, match = self._simulation.turn(
-                session, tokens, length, hit, request.settings, request.exact
+                session, tokens, length, hit, request.settings, request.exact, images=request.images
             )
             if len(session.records) > _RECORDS_PER_SESSION:
                 store.forget(next(iter(session.records)))
@@ -64,7 +66,7 @@ class Pooled:
         self._ledger, self._size = PageLedger(pool_tokens, lambda _: None), pool_tokens
         self._simulation = Simulation(settings, max_moves, hybrid, self._ledger)
         self._store = self._simulation.store
-        self._tree = Tree(self._store.clock, hybrid, np.empty(0, dtype=np.int32))
+        self._tree = Tree(self._store.clock, hybrid, np.empty(0, dtype=np.int64))
 
     def serve(self, request: Request) -> tuple[Report, Match | None]:
         tokens, length, salt = request.tokens, request.prompt_len, ascii(request.key[1:])
@@ -81,7 +83,9 @@ class Pooled:
 
         session = self._store.sessions.join(request.key, 0, fresh=request.exact)
         self._store.expect(session, tokens[:length])
-        choice = self._simulation.choose(session, tokens[:length], hit, request.settings, in_tree)
+        choice = self._simulation.choose(
+            session, tokens[:length], hit, request.settings, in_tree, images=request.images
+        )
         if request.exact:
             choice = Choice(Plan(reason=Reason.EXACT))
         lease = self._hold(choice, salt, hit, len(tokens), set(prefix))
@@ -98,7 +102,7 @@ class Pooled:
             lease.release_sources()
             lease.extend(self._ledger.adopt(len(tokens) - max(start, lease.borrowed_end)))
             pages = lease.borrowed
-        self._simulation.keep(session, tokens, length, pages, choice, lease)
+        self._simulation.keep(session, tokens, length, pages, choice, lease, request.images)
         self._tree.match(salt, tokens[:start])
         return choice.plan.report(length, hit), choice.match
 

@@ -12,7 +12,7 @@ from scrbench.edits import Editor
 
 
 def array(tokens):
-    return np.array(tokens, dtype=np.int32)
+    return np.array(tokens, dtype=np.int64)
 
 
 def brute_force(old, new, min_length):
@@ -74,7 +74,7 @@ def test_repetition_costs_linear_work_and_is_still_found(period, monkeypatch):
         return compared[-1]
 
     monkeypatch.setattr(diff, "common_prefix", counting)
-    old = np.resize(np.arange(period, dtype=np.int32), 200_000)
+    old = np.resize(np.arange(period, dtype=np.int64), 200_000)
     new = old.copy()
     new[random.Random(period).sample(range(len(new)), 5)] = -1
     runs = find_runs(old, new, 64)

@@ -14,13 +14,13 @@ class World:
         self.index = ReplyIndex()
 
     def generate(self, number, prompt, reply, scope=b""):
-        session, tokens = self.store.sessions.join(SessionKey(number), 0), np.int32(prompt + reply)
+        session, tokens = self.store.sessions.join(SessionKey(number), 0), np.int64(prompt + reply)
         self.store.keep(session, tokens, len(prompt))
         self.index.add(session, scope, tokens, len(prompt))
         return session
 
     def find(self, prompt, scope=b""):
-        return self.index.find(scope, np.int32(prompt))
+        return self.index.find(scope, np.int64(prompt))
 
 
 @pytest.fixture

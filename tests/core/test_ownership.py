@@ -93,7 +93,7 @@ class Ownership(RuleBasedStateMachine):
         editor = Editor(seed)
         recent = [record.tokens.tolist() for record in session.records.recent(3) if record.length]
         last = editor.random.choice(recent) if recent else editor.text(120)
-        tokens = np.array(editor.edit(last, 120), dtype=np.int32)
+        tokens = np.array(editor.edit(last, 120), dtype=np.int64)
         self.store.expect(session, tokens)
 
         def bounds(match):

@@ -17,12 +17,12 @@ from scrbench.edits import Editor
 def record_of(tokens, base=None, evicted=False, prompt_len=None):
     base = len(tokens) if base is None else base
     pages = NO_PAGES if evicted else np.arange(len(tokens) - base)
-    return Record.fresh(np.array(tokens, dtype=np.int32), prompt_len or len(tokens), base, pages)
+    return Record.fresh(np.array(tokens, dtype=np.int64), prompt_len or len(tokens), base, pages)
 
 
 def plan(record, prompt, prefix_len, tree_len=None, limit=None, **options):
     options = Settings(**options)
-    match = compare(record, np.array(prompt, dtype=np.int32), shortest_run(options))
+    match = compare(record, np.array(prompt, dtype=np.int64), shortest_run(options))
     tree_len = record.base if tree_len is None else tree_len
     limit = len(prompt) - 1 if limit is None else limit
     return make_plan(match, Bounds(len(prompt), prefix_len, limit, tree_len, 3), options)
@@ -60,7 +60,7 @@ def test_equals_the_token_by_token_reference(seed):
     editor = Editor(seed)
     pick = editor.random.randrange
     old = editor.text(400)
-    prompt = np.array(editor.edit(editor.edit(old, 400), 400), dtype=np.int32)
+    prompt = np.array(editor.edit(editor.edit(old, 400), 400), dtype=np.int64)
     record = record_of(old, base=pick(401), evicted=pick(5) == 0)
     record.moves[pick(400) :][: pick(100)] = pick(2, 5)
     record.ages[pick(400) :][: pick(100)] = pick(2, 5)
@@ -126,7 +126,7 @@ def test_a_retracted_request_resumes_from_all_its_approximate_entries_or_none(hy
     record = record_of(OLD[:275], base=128)
     record.exact_len = 190
     record.snapshots.append(Snapshot("prompt", 275, np.arange(1)))
-    match = compare(record, np.array(OLD[:276], dtype=np.int32), 64)
+    match = compare(record, np.array(OLD[:276], dtype=np.int64), 64)
 
     def resume(prefix_len):
         return resume_plan(match, Bounds(276, prefix_len, 275, 128, 3, hybrid), Settings())
@@ -137,7 +137,7 @@ def test_a_retracted_request_resumes_from_all_its_approximate_entries_or_none(hy
 
 
 def test_a_sample_does_not_splice_another_record():
-    match = compare(record_of(OLD), np.array(CUT, dtype=np.int32), 64)
+    match = compare(record_of(OLD), np.array(CUT, dtype=np.int64), 64)
     bounds = Bounds(len(CUT), 100, len(CUT) - 1, len(OLD), 3)
     assert make_plan(match, bounds, Settings()).spans
     assert resume_plan(match, bounds, Settings()).reason == "evicted"
@@ -147,7 +147,7 @@ def chosen(records, prompt, prefix_len=0, hybrid=False):
     def bounds(match):
         return Bounds(len(prompt), prefix_len, len(prompt) - 1, match.record.base, 3, hybrid)
 
-    return choose(records, np.array(prompt, dtype=np.int32), bounds, Settings(), {})
+    return choose(records, np.array(prompt, dtype=np.int64), bounds, Settings(), {})
 
 
 def test_the_first_record_wins_a_tie():

@@ -16,8 +16,8 @@ FIELD, RED, GREEN, THE = 20_000, 20_001, 20_002, 100
 
 
 def match_of(old, new, options):
-    record = Record.fresh(np.array(old, dtype=np.int32), len(old), len(old), NO_PAGES)
-    return compare(record, np.array(new, dtype=np.int32), shortest_run(options))
+    record = Record.fresh(np.array(old, dtype=np.int64), len(old), len(old), NO_PAGES)
+    return compare(record, np.array(new, dtype=np.int64), shortest_run(options))
 
 
 def plan(old, new, **options):

@@ -28,7 +28,7 @@ class World:
 
     def send(self, prompt, name="a"):
         """Returns the record and the tokens computed."""
-        session, tokens = self.join(name), np.array(prompt, dtype=np.int32)
+        session, tokens = self.join(name), np.array(prompt, dtype=np.int64)
         self.store.expect(session, tokens)
 
         def bounds(match):

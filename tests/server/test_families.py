@@ -3,8 +3,6 @@
 import pytest
 from support.servers import FIXED_REPAIR
 
-from scrbench import tiny
-
 
 @pytest.mark.parametrize(
     "family",
@@ -20,13 +18,6 @@ def test_chain(lab, family):
 
 def test_gemma3_has_a_base_per_layer(lab):
     with lab.serve("--disable-hybrid-swa-memory", model=lab.model("gemma3")) as running:
-        running.run_chain(8)
-
-
-def test_text_requests_to_a_vision_model(lab, tmp_path):
-    text = lab.model("qwen3_5")
-    with lab.serve("--skip-server-warmup", model=tiny.add_vision(text, tmp_path)) as running:
-        running.model = text
         running.run_chain(8)
 
 

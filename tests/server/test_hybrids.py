@@ -168,7 +168,7 @@ def test_a_real_trace(lab, traces, policy):
         for old, new, report in zip(script.turns, script.turns[1:], ours[1:], strict=False):
             first = report.spans[0] if report.spans else None
             known = first.end if first and first.target == report.prefix_tokens else 0
-            assert max(known, report.prefix_tokens) >= common_prefix(np.int32(old), np.int32(new))
+            assert max(known, report.prefix_tokens) >= common_prefix(np.int64(old), np.int64(new))
 
 
 @pytest.mark.cpu_only

@@ -200,3 +200,22 @@ def attention_reads_past_the_window():
         return attend(*args, sliding_window_size=window, **kwargs)
 
     CpuAttention._run_sdpa_forward_extend = wider
+
+
+def log_encoded_images():
+    from sglang.srt.models.qwen3_vl import Qwen3VLForConditionalGeneration as Model
+
+    encode = Model.get_image_feature
+
+    def logged(model, items):
+        print("encoded an image\n" * len(items), flush=True)
+        return encode(model, items)
+
+    Model.get_image_feature = logged
+
+
+def images_take_the_positions_of_text():
+    from scr_sglang.scheduler.selfcheck import gaps
+
+    right = gaps.cut
+    gaps.cut = lambda *args: dataclasses.replace(right(*args), axes=())

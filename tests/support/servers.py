@@ -13,8 +13,8 @@ from pathlib import Path
 
 import pytest
 
+from scrbench import screens, tiny
 from scrbench import server as servers
-from scrbench import tiny
 from scrbench.client import Client, Reply, request_body
 from scrbench.edits import Editor
 from scrbench.oracle import TOLERANCES, Oracle, SessionOracle
@@ -142,7 +142,9 @@ class Conversation:
 
     def send_together(self, prompts, **fields):
         """One request with several prompts, which the scheduler receives at once."""
-        body = request_body(prompts, 4, return_logprob=True, top_logprobs_num=5)
+        body = request_body([], 4, return_logprob=True, top_logprobs_num=5)
+        each = [screens.request_fields(prompt) for prompt in prompts]
+        body |= {name: [own[name] for own in each] for name in each[0]}
         outputs = self.running.client.post("/generate", **body, **self.fields, **fields).json()
         replies = [Reply(output["output_ids"], output["meta_info"]) for output in outputs]
         return [self.check(*pair) for pair in zip(prompts, replies, strict=True)]

@@ -60,9 +60,11 @@ def set_positions(forward_batch: Any, *_: Any, **__: Any) -> None:
     count = len(now.splice.positions)
     positions = upload(now.splice.positions, forward_batch.positions.device)
     if forward_batch.mrope_positions is not None:
-        # A difference, since rows with images count their positions in another way.
+        # A difference, so that a row with media and no spans keeps its own positions.
         shifted = forward_batch.mrope_positions.clone()
         shifted[:, :count] += positions - forward_batch.positions[:count]
+        for start, own in now.splice.axes:
+            shifted[:, start : start + own.shape[1]] = upload(own, shifted.device)
         forward_batch.mrope_positions = shifted
     forward_batch.positions[:count] = positions
     if now.draft:  # SGLang has shifted the tokens left, across the spans.

@@ -21,6 +21,9 @@ class Splice:
     positions: NDArray[np.int64] = field(default_factory=lambda: np.empty(0, dtype=np.int64))
     # For a draft. Two rows: each computed token that a span follows, and the span's first token.
     following: NDArray[np.int64] = field(default_factory=lambda: np.empty((2, 0), dtype=np.int64))
+    rows_with_media: Sequence[int] = ()
+    # For each of those that has spans: where it starts among the tokens, and its mRoPE positions.
+    axes: Sequence[tuple[int, NDArray[np.int64]]] = ()
     before: Sequence[Transfer] = ()  # The pools' transfers, on either side of the pass.
     after: Sequence[Transfer] = ()
     replay: bool = False  # Whether it may replay a prefill graph.

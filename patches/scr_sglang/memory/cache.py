@@ -14,6 +14,7 @@ from scr.sessions import Session
 from scr.slots import NO_PAGES
 from scr.spans import Tokens
 from scr.store import SessionStore
+from scr_sglang.media import images_of
 from scr_sglang.memory.component import Component, Remains
 from scr_sglang.memory.entries import Entries
 from scr_sglang.memory.eviction import SharedEviction
@@ -41,7 +42,8 @@ class ScrCache(SharedEviction):
     """SGLang releases a row in four calls: `claim_kv_row`, perhaps `checkpoint`, `free_kv_row`
     and `on_release`. The record is made in the third, of what the tree has left."""
 
-    replays = False  # Whether the self-check has proved the prefill graph with gaps.
+    replays = False  # Whether the self-check has proved the prefill graph with gaps,
+    reuses_images = False  # and gaps among images.
 
     def __init__(self, params: Any) -> None:
         allocator, requests = params.token_to_kv_pool_allocator, params.req_to_token_pool
@@ -202,6 +204,7 @@ class ScrCache(SharedEviction):
             match=admitted.match if admitted.prefilled else None,
             snapshots=remains.snapshots,
             windows=remains.windows,
+            images=images_of(req),
             spare=remains.spare,
             following=int(tokens[remains.length]) if remains.length < len(tokens) else None,
         )

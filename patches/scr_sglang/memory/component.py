@@ -38,6 +38,12 @@ class Chunk:
     spans: Sequence[Span]  # Those of its plan that lie in this chunk.
     targets: Sequence[torch.Tensor]  # Their slots.
 
+    @property
+    def turns(self) -> list[int]:
+        """By how many positions each span's keys turn."""
+        match = self.admitted.match
+        return [match.turn(span) for span in self.spans] if match else []
+
 
 @dataclass(slots=True)
 class Transfers:

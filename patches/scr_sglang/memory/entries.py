@@ -101,15 +101,20 @@ class Entries(Component):
                 p for c in chunks for span in c.spans for p in self._sources(c.admitted, span)
             ]
             targets = [slots for chunk in chunks for slots in chunk.targets]
-            transfers.before.append(self.transfer(spans, sources, targets))
+            turns = [turn for chunk in chunks for turn in chunk.turns]
+            transfers.before.append(self.transfer(spans, turns, sources, targets))
 
     def transfer(
-        self, spans: Sequence[Span], sources: list[torch.Tensor], targets: list[torch.Tensor]
+        self,
+        spans: Sequence[Span],
+        turns: list[int],
+        sources: list[torch.Tensor],
+        targets: list[torch.Tensor],
     ) -> Transfer:
         """One launch for all spans."""
         slots = [torch.cat(parts).to(torch.int64) for parts in (sources, targets)]
-        lengths, shifts = [span.length for span in spans], [span.shift for span in spans]
-        return using(partial(self.relocate, Moves(slots[0], slots[1], lengths, shifts)), *slots)
+        lengths = [span.length for span in spans]
+        return using(partial(self.relocate, Moves(slots[0], slots[1], lengths, turns)), *slots)
 
     def keep(self, req: Req, turn: Turn, admitted: Admitted, remains: Remains) -> None:
         if not remains.private:

@@ -7,7 +7,6 @@ from collections import OrderedDict
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
 from sglang.srt.mem_cache.base_prefix_cache import MatchPrefixParams
 from sglang.srt.mem_cache.radix_cache import RadixKey
@@ -126,5 +125,5 @@ class NodeUses:
 
 
 def _key(tree: RadixCache, record: Record, end: int, owner: SessionKey) -> Any:
-    ids = array("q", record.start(end + lookahead(tree)).astype(np.int64).tobytes())
+    ids = array("q", record.start(end + lookahead(tree)).tobytes())
     return RadixKey(ids, owner.extra_key, cache_salt=owner.cache_salt)

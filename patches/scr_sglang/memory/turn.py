@@ -11,12 +11,14 @@ import numpy as np
 
 from scr.choice import Choice
 from scr.config import Settings
+from scr.images import Images
 from scr.leases import Lease
 from scr.plan import Plan
 from scr.records import Match, Record
 from scr.report import Reason, Report
 from scr.sessions import Session
 from scr.spans import Tokens
+from scr_sglang.media import images_of
 from scr_sglang.seams import Node, Req
 
 
@@ -26,6 +28,7 @@ class Waiting:
     only when the session or the tree's prefix has changed."""
 
     prompt: Tokens
+    images: Images
     matches: dict[Record, Match] = field(default_factory=dict)
     choices: dict[int, Choice] = field(default_factory=dict)  # By the prefix's length.
     version: int = -1  # The session's, when they were made.
@@ -75,7 +78,7 @@ class Turn:
 
     def waiting(self, req: Req) -> Waiting:
         if self._waiting is None:
-            self._waiting = Waiting(tokens_of(req))
+            self._waiting = Waiting(tokens_of(req), images_of(req))
         return self._waiting
 
     def next_round(self) -> Record | None:
@@ -124,4 +127,4 @@ def turn_of(req: Req) -> Turn | None:
 def tokens_of(req: Req) -> Tokens:
     """The prompt and all that was generated so far."""
     parts = [np.asarray(req.origin_input_ids), np.asarray(req.output_ids)]
-    return np.concatenate(parts, dtype=np.int32, casting="unsafe")
+    return np.concatenate(parts, dtype=np.int64, casting="unsafe")

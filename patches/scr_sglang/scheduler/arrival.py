@@ -4,6 +4,8 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from scr.recent import Recent
 from scr.report import Reason
 from scr.sessions import SessionKey
@@ -60,7 +62,10 @@ def open_turn(
         has_tools=ticket.conversation is not None,
     )
     if session.records:
-        req.scr_turn.appends_to = cache.store.expect(session, tokens_of(req))
+        # Images have yet to take the place of their placeholders.
+        padded = getattr(received.mm_inputs, "padded_input_ids", None)
+        prompt = tokens_of(req) if padded is None else np.asarray(padded, dtype=np.int64)
+        req.scr_turn.appends_to = cache.store.expect(session, prompt)
     return req
 
 

@@ -73,6 +73,7 @@ def add_settings(info: dict[str, Any], scheduler: Any) -> None:
         **cache.settings.model_dump(),
         "max_moves": cache.entries.max_moves,
         "replays_graphs": cache.replays,
+        "reuses_images": cache.reuses_images,
         "flops": dataclasses.asdict(cache.observer.flops),
     }
 

@@ -17,7 +17,9 @@ from scr_sglang.support import can_reuse
 
 def choice_for(cache: ScrCache, req: Req, turn: Turn) -> Choice:
     """The plan with the prefix that SGLang has matched. The tree may have lost its sources."""
-    if turn.session is not None and not can_reuse(req):
+    # Samples share a state only if a token can be withheld, and `arrival` does that for text alone.
+    images = cache.reuses_images and req.sampling_params.n == 1
+    if turn.session is not None and not can_reuse(req, images=images):
         turn.session, turn.refusal = None, Reason.UNSUPPORTED_REQUEST
     if turn.session is None or turn.refusal is not None:
         return Choice(Plan(reason=turn.refusal))
@@ -33,7 +35,13 @@ def choice_for(cache: ScrCache, req: Req, turn: Turn) -> Choice:
             records = [turn.kept] if turn.kept and turn.kept in session.records else []
         bounds = partial(_bounds, cache, req, session, len(waiting.prompt))
         waiting.choices[prefix_len] = choose(
-            records, waiting.prompt, bounds, turn.settings, waiting.matches, resuming=turn.resuming
+            records,
+            waiting.prompt,
+            bounds,
+            turn.settings,
+            waiting.matches,
+            resuming=turn.resuming,
+            images=waiting.images,
         )
         turn.diff_seconds += time.perf_counter() - started
     return waiting.choices[prefix_len]

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from itertools import accumulate
 
 import numpy as np
 import torch
@@ -78,7 +79,8 @@ def cut(batch: Batch, spans: Sequence[Sequence[Span]]) -> Splice:
         ends += [origin + end - 1 for _, end in gaps[-1] if end < req.extend_end]
         offset = origin + req.extend_end
     kept = np.concatenate(parts)
-    following = np.stack([np.searchsorted(kept, ends), ids.numpy()[1:][ends]], dtype=np.int64)
+    after = ids.numpy()[1:][ends].clip(max=batch.model_config.vocab_size - 1)  # As for any image.
+    following = np.stack([np.searchsorted(kept, ends), after], dtype=np.int64)
     on_device = upload(kept, slots.device)
     batch.out_cache_loc = slots[on_device]
     batch.prefill_input_ids_cpu = ids[: len(kept)].copy_(ids[torch.from_numpy(kept)])  # Pinned.
@@ -97,4 +99,9 @@ def cut(batch: Batch, spans: Sequence[Sequence[Span]]) -> Splice:
         batch.mamba_prefill_track_mask_cpu = [mask and not r for mask, r in rows_tracked]
         batch.mamba_track_mask = upload(np.array(batch.mamba_prefill_track_mask_cpu), slots.device)
     positions = np.concatenate([np.arange(*gap) for own in gaps for gap in own])
-    return Splice(gaps, positions, following)
+    media = [row for row, req in enumerate(batch.reqs) if req.multimodal_inputs is not None]
+    starts, axes = [0, *accumulate(batch.extend_lens)], []
+    for row in (row for row in media if spans[row]):
+        known = batch.reqs[row].multimodal_inputs.mrope_positions.cpu().numpy()
+        axes.append((starts[row], known[:, positions[starts[row] : starts[row + 1]]]))
+    return Splice(gaps, positions, following, media, axes)

@@ -3,7 +3,7 @@
 import logging
 from typing import Any
 
-from scr_sglang import compat
+from scr_sglang import compat, media
 from scr_sglang.support import flags, models
 from scr_sglang.support.refusal import UnsupportedError, refuse
 
@@ -13,7 +13,6 @@ logger = logging.getLogger(__name__)
 
 # Requests with any of these need every position computed, or are not described by their tokens.
 PLAIN_REQUEST_FIELDS = (
-    "multimodal_inputs",
     "input_embeds",
     "positional_embed_overrides",
     "token_type_ids",
@@ -54,8 +53,10 @@ def check_model(context: Any, model_runner: Any, draft_runner: Any) -> None:
     refuse([*known, *models.once_loaded(model_runner), *flags.causes(resolved, given)])
 
 
-def can_reuse(req: Any) -> bool:
+def can_reuse(req: Any, *, images: bool) -> bool:
     """Whether the request's KV entries depend on its tokens alone, and may be skipped."""
     values = (getattr(req, name) for name in PLAIN_REQUEST_FIELDS)
     plain = any(value is not None and value is not False for value in values)
+    if req.multimodal_inputs is not None:
+        plain |= not (images and media.only_images(req.multimodal_inputs))
     return not plain and getattr(req, "bidir_prefix_len", -1) < 0

@@ -13,6 +13,8 @@ from scr.replay.formats.reader import Reader
 
 LOG_VERSION = 1  # Of the lines that `scr agent` writes. Other lines have no version.
 
+MEDIA = ("image_data", "video_data", "audio_data")
+
 _KEPT = ("tools", "tool_choice", "chat_template_kwargs", "model", "cache_salt", "extra_key", "scr")
 _PROMPTS = ("input_ids", "prompt", "text")
 _LOG_LINE = {"level", "levelname", "severity", "msg", "message", "event", "log"}
@@ -55,6 +57,7 @@ class Bodies(Reader):
         if not isinstance(prompt, str | list):
             raise ValueError("a request needs `messages`, `input`, `prompt`, `text` or `input_ids`")
         prompts = [prompt] if isinstance(prompt, str) or isinstance(prompt[0], int) else prompt
+        common |= self._media(body, alone=len(prompts) == 1)
         for each in prompts:
             reply = _completion(response) if len(prompts) == 1 else None
             yield Entry(self._notes.line, {**common, "prompt": each}, reply)
@@ -67,8 +70,18 @@ class Bodies(Reader):
     def entry(self, chat: Chat, fields: Json, reply: Json | None, line: int | None = None) -> Entry:
         if not chat.messages:
             raise ValueError("a chat request needs a list of `messages`")
-        body = {**fields, "messages": chat.messages, "media": chat.media}
+        body = {**fields, "messages": chat.messages, "media": chat.media, "images": chat.images}
         return Entry(line or self._notes.line, body, reply)
+
+    def _media(self, body: Json, alone: bool) -> Json:
+        """Of a body for `/generate`."""
+        chat, given = Chat(self._notes), body.get("image_data") or []
+        images = given if isinstance(given, list) else [given]
+        others = any(body.get(name) for name in MEDIA[1:])
+        if others or not all(alone and chat.image(each) for each in images):
+            self._notes.left_out("media")
+            return {"media": True}
+        return {"images": chat.images}
 
     def _chat(self, body: Json, fields: Json, response: Json) -> Entry:
         chat, reply = Chat(self._notes), self._reply(response)

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
+from scr.replay import pictures
 from scr.replay.entry import Json, Notes
 
 _TEXT = ("text", "input_text", "output_text")
@@ -16,6 +17,7 @@ class Chat:
     def __init__(self, notes: Notes) -> None:
         self.messages: list[Json] = []
         self.media = False
+        self.images: list[tuple[str, str]] = []  # Marks, and their base64.
         self._notes = notes
 
     def text(self, content: Any, between: str = " ") -> str:
@@ -27,9 +29,19 @@ class Chat:
         for part in content:
             if isinstance(part, str) or part.get("type", "text") in _TEXT:
                 texts.append(part if isinstance(part, str) else part["text"])
+            elif "image" in str(part["type"]) and (mark := self.image(part)):
+                texts.append(mark)
             else:
                 self.leave_out(part["type"])
         return between.join(texts)
+
+    def image(self, part: Any) -> str | None:
+        """Its mark, if the model takes images and the log has this one's bytes."""
+        source = pictures.source_of(part) if self._notes.keeps_images else None
+        if source and (mark := pictures.mark(source)):
+            self.images.append((mark, source))
+            return mark
+        return None
 
     def leave_out(self, kind: object) -> None:
         self._notes.left_out(kind)

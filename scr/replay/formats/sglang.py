@@ -9,12 +9,11 @@ from typing import Any
 
 from scr.recent import Recent
 from scr.replay.entry import Entry, Json, Notes
-from scr.replay.formats.bodies import Bodies
+from scr.replay.formats.bodies import MEDIA, Bodies
 from scr.replay.formats.reader import Reader
 
 _TEXT_LINE = re.compile(r"\b(Receive|Finish): (obj=GenerateReqInput\(.*)")
 _FIELDS = ("rid", "text", "input_ids", "session_id", "cache_salt", "extra_key", "lora_path")
-_MEDIA = ("image_data", "video_data", "audio_data")
 _LEVEL = "log with --log-requests-level 3"
 _CUT_AT = 1024  # Level 2 keeps so much of each end.
 _IN_FLIGHT = 1024  # Requests that wait for their replies, so that they stay in order of arrival.
@@ -64,10 +63,9 @@ class SglangLog(Reader):
                 if name not in ("text", "input_ids") and isinstance(value, list):
                     own[name] = value[index]
             body = {**own, "input_ids": _whole(each), "model": own["lora_path"]}
+            for name in (name for name in MEDIA if request.get(name)):
+                body[name] = request[name][index] if batch else request[name]
             (entry,) = self._bodies.entries(body, headers=headers)
-            if any(request.get(name) for name in _MEDIA):
-                self._notes.left_out("media")
-                entry.body["media"] = True
             yield str(own["rid"] or f"{entry.line} {index}"), entry
 
 
@@ -78,8 +76,8 @@ def from_text(line: str) -> Json | None:
     try:
         call: Any = ast.parse(f"line({found[2]})", mode="eval").body
         parts = {keyword.arg: keyword.value for keyword in call.keywords}
-        fields = (k for k in parts.pop("obj").keywords if k.arg in (*_FIELDS, *_MEDIA))
-        request = {keyword.arg: ast.literal_eval(keyword.value) for keyword in fields}
+        fields = (k for k in parts.pop("obj").keywords if k.arg in (*_FIELDS, *MEDIA))
+        request = {keyword.arg: _literal(keyword.value) for keyword in fields}
         rest = {name: ast.literal_eval(node) for name, node in parts.items() if name == "headers"}
         if "out" in parts:
             pairs = zip(parts["out"].keys, parts["out"].values, strict=True)
@@ -93,6 +91,15 @@ def from_text(line: str) -> Json | None:
         "obj": request,
         **rest,
     }
+
+
+def _literal(node: Any) -> Any:
+    """SGLang prints an image of a chat request as a call of its class."""
+    if isinstance(node, ast.Call):
+        return {keyword.arg: _literal(keyword.value) for keyword in node.keywords}
+    if isinstance(node, ast.List) and node.elts and isinstance(node.elts[0], ast.Call | ast.List):
+        return [_literal(each) for each in node.elts]
+    return ast.literal_eval(node)
 
 
 def _whole(prompt: Any) -> Any:

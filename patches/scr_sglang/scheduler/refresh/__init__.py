@@ -20,8 +20,9 @@ def instead_of_sleep(sleep: Callable[[Any], None], scheduler: Any) -> None:
         chunk = min(chunk, scheduler.chunked_prefill_size or chunk)
         while waiting:
             record, session = next(reversed(waiting.items()))  # The likeliest to come back.
-            # An adapter can be unloaded without the session's knowing.
-            wanted = session.key.adapter is None and record.on_device == record.length
+            # An adapter can be unloaded without the session's knowing, and no pixels are kept.
+            known = session.key.adapter is None and not record.images
+            wanted = known and record.on_device == record.length
             if wanted and (computed := advance(scheduler, record, session, chunk)) is not None:
                 return cache.observer.refreshed(computed)
             waiting.pop(record, None)

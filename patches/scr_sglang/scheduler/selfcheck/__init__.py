@@ -1,11 +1,15 @@
 """Prove, on this model and this device, that relocation and gaps work. Runs once, at start."""
 
 import logging
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
+from sglang.srt.runtime_context import get_context
 
 from scr.plan import MAX_MOVES
+from scr_sglang import media
 from scr_sglang.forward import graphs
 from scr_sglang.memory.cache import cache_of
 from scr_sglang.scheduler.selfcheck.gaps import PROMPT_TOKENS, GapCheck
@@ -32,14 +36,22 @@ def set_up_relocation(scheduler: Any) -> None:
     probe = Probe(scheduler)
     cache.entries.max_moves = MAX_MOVES[probe.pools[0].dtype]  # No answer depends on a draft.
     scratch = probe.allocate(room)
+    state = cache.states.allocator.alloc(1) if cache.states else None
     with torch.no_grad():
         rotation = prove_rotation(probe, scratch[:1])
-        check = GapCheck(probe, scratch[:length])
+        check = GapCheck(probe, scratch[:length], state)
         gaps = check.eager()
-        wanted = cache.settings.prefill_graphs == "on" and graphs.fit_gaps(probe.runner)
-        cache.replays = wanted and _replays_rightly(scheduler, check)
-        check.close()
+        if cache.settings.prefill_graphs == "on" and graphs.fit_gaps(probe.runner):
+            fallback = "Batches with spans will not replay the prefill graph"
+            cache.replays = _holds(scheduler, partial(_replay, check), fallback)
+        if media.reusable(probe.runner, get_context().resolved_server_args_dict()):
+            images = partial(_among_images, probe, scratch[:length], state)
+            cache.reuses_images = _holds(
+                scheduler, images, "Requests with images will reuse no span"
+            )
     allocator.free(scratch)
+    if cache.states:
+        cache.states.allocator.free(state)
     logger.info(
         "Suffix Cache Reuse self-check passed: rotation %.1e, gaps %.1e, noise %.1e; "
         "relocating with %s; batches with spans %s.",
@@ -51,13 +63,25 @@ def set_up_relocation(scheduler: Any) -> None:
     )
 
 
-def _replays_rightly(scheduler: Any, check: GapCheck) -> bool:
+def _replay(check: GapCheck) -> str | None:
+    return None if check.replayed() else "no captured size suits the self-check's batch"
+
+
+def _among_images(probe: Probe, scratch: torch.Tensor, state: Any) -> None:
+    check = GapCheck(probe, scratch, state, images=True)
+    check.eager()
+    if probe.cache.replays:
+        check.replayed()
+
+
+def _holds(scheduler: Any, find_problem: Callable[[], str | None], otherwise: str) -> bool:
+    """For what the server can do without."""
     try:
-        problem = None if check.replayed() else "no captured size suits the self-check's batch"
+        problem = find_problem()
     except SelfCheckError as error:
         problem = error.finding
     if problem:
-        logger.warning("Batches with spans will not replay the prefill graph: %s.", problem)
+        logger.warning("%s: %s.", otherwise, problem)
     verdict = torch.tensor([problem is None], dtype=torch.int32, device="cpu")
     # Ranks that took different paths would wait for each other for ever.
     torch.distributed.all_reduce(verdict, torch.distributed.ReduceOp.MIN, scheduler.tp_cpu_group)

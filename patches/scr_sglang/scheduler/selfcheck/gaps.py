@@ -19,6 +19,7 @@ from scr.spans import Gap, Span
 from scr_sglang.forward.splice import Splice
 from scr_sglang.memory.component import Transfer
 from scr_sglang.scheduler.inline import prefill
+from scr_sglang.scheduler.selfcheck.images import TestCard
 from scr_sglang.scheduler.selfcheck.probe import NOISE_MARGIN, Probe, SelfCheckError, errors
 from scr_sglang.scheduler.shrink import cut
 from scr_sglang.seams import Batch
@@ -43,15 +44,20 @@ class _Result:
 
 
 class GapCheck:
-    """`scratch` holds a prompt's entries between passes, and a state slot a hybrid's state."""
+    """`scratch` holds a prompt's entries between passes, and the slot `state` a hybrid's."""
 
-    def __init__(self, probe: Probe, scratch: torch.Tensor) -> None:
+    def __init__(
+        self, probe: Probe, scratch: torch.Tensor, state: Any, *, images: bool = False
+    ) -> None:
         self._probe, self._scratch = probe, scratch
         self._cache, self._prompt = probe.cache, probe.prompt(length := len(scratch))
         self._pieces = list(pairwise((0, 5, 24, 40, 59, 66, length - 7, length)))
         self._states = self._cache.states
-        self._state: Any = self._states.allocator.alloc(1) if self._states else None
+        self._state = state
         self._name = "gap and state" if self._states else "gap"
+        card = TestCard(probe.runner, self._prompt) if images else None
+        self._prompt = card.prompt if card else self._prompt
+        self._prefill = partial(prefill, probe.scheduler, prepare=card.attach if card else None)
 
         whole = self._one_after_another([(0, length)])
         pieces = self._one_after_another(self._pieces)
@@ -84,17 +90,13 @@ class GapCheck:
         self._compare(result)
         return replayed
 
-    def close(self) -> None:
-        if self._states:
-            self._states.allocator.free(self._state)
-
     def _one_after_another(self, gaps: Sequence[Gap]) -> _Result:
         """Each gap is a plain prefix hit, which passes none of the plugin's forward hooks."""
         for start, end in gaps:
             change = partial(self._hit_prefix, start) if start else None
             following = int(self._prompt[end]) if end < len(self._prompt) else 0
             tokens = self._prompt[:end]
-            with prefill(self._probe.scheduler, tokens, change, following=following) as done:
+            with self._prefill(tokens, change, following=following) as done:
                 self._probe.move(done.slots[start:], self._scratch[start:end])
                 if self._states:
                     pool = self._probe.runner.req_to_token_pool.mamba_pool
@@ -107,7 +109,7 @@ class GapCheck:
     def _spliced(self, *, replay: bool) -> tuple[_Result, bool]:
         spans = [Span(start, start, end - start) for start, end in self._pieces[1::2]]
         if self._states:  # A snapshot is loaded at the first span, so the pass begins there.
-            with prefill(self._probe.scheduler, self._prompt[: spans[0].target]) as head:
+            with self._prefill(self._prompt[: spans[0].target]) as head:
                 self._states.copy(head.req.kv.mamba_pool_idx.view(1), self._state)
             spans[0] = Span(0, 0, spans[0].end)
 
@@ -115,7 +117,7 @@ class GapCheck:
             self._probe.poison(batch.out_cache_loc)
             batch.scr_splice = dataclasses.replace(self._reuse(batch, spans), replay=replay)
 
-        with prefill(self._probe.scheduler, self._prompt, change) as done:
+        with self._prefill(self._prompt, change) as done:
             return self._read(done.slots, done.outputs), done.replayed
 
     def _reuse(self, batch: Batch, spans: Sequence[Span]) -> Splice:
@@ -127,7 +129,7 @@ class GapCheck:
         if self._states:
             batch.reqs[0].kv.mamba_cow_src_index = self._state
             batch._collect_deferred_mamba_cow_and_clear(batch.reqs)
-        before = [self._cache.entries.transfer(spans, sources, targets)]
+        before = [self._cache.entries.transfer(spans, [0] * len(spans), sources, targets)]
         after: list[Transfer] = []
         if windows := self._cache.windows:  # No gap may read more than a span's last window.
             for source, target in zip(sources, targets, strict=True):

@@ -77,7 +77,7 @@ class Probe:
 
     def prompt(self, length: int) -> Tokens:
         vocabulary = self.scheduler.model_config.vocab_size
-        return np.random.default_rng(0).integers(0, vocabulary // 2, length, dtype=np.int32)
+        return np.random.default_rng(0).integers(0, vocabulary // 2, length)
 
     def allocate(self, count: int) -> torch.Tensor:
         """Slots as a row has them, each with one in a window pool."""

@@ -23,7 +23,7 @@ _FAR = 20_011
 def prove_rotation(probe: Probe, scratch: torch.Tensor) -> float:
     """Give the cache its relocators. Returns the largest error."""
     scheduler, token = probe.scheduler, probe.prompt(1)
-    far = min(_FAR, scheduler.model_config.context_len - 1)
+    far = min(_FAR, scheduler.model_config.context_len - 2)
     with prefill(scheduler, token, _at(far)) as done:
         keys, values = probe.keys(done.slots), probe.values(done.slots)
     with prefill(scheduler, token, _at(1)) as done:
@@ -79,6 +79,7 @@ def _relocator(parts: list[tuple[torch.Tensor, torch.Tensor, Rope]]) -> Callable
 
 def _at(position: int) -> Callable[[Batch], None]:
     def change(batch: Batch) -> None:
-        batch.scr_splice = Splice([[(0, 1)]], np.array([position]))
+        axes = position + np.array([[0], [-1], [1]])  # Under mRoPE, as if it were in an image.
+        batch.scr_splice = Splice([[(0, 1)]], np.array([position]), axes=[(0, axes)])
 
     return change

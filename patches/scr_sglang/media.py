@@ -1,0 +1,41 @@
+"""Which of a request's media can be reused, and what the planner must know of them."""
+
+import hashlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from scr.images import Image
+
+_MODELS = ("qwen3_5", "qwen3_5_moe")
+# With these, SGLang gives images other positions or embeds them in another way.
+_FLAGS = ("rl_on_policy_target", "enable_adaptive_dispatch_to_encoder")
+
+
+def reusable(model_runner: Any, flags: Mapping[str, Any]) -> bool:
+    """Whether the model's images attend causally, and differ from text only in their positions."""
+    known = model_runner.model_config.hf_config.model_type in _MODELS
+    sees = getattr(model_runner.model, "visual", None) is not None
+    return known and sees and not any(flags.get(name) for name in _FLAGS)
+
+
+def only_images(media: Any) -> bool:
+    return media.mrope_positions is not None and all(
+        item.is_image() and len(item.offsets) == 1 for item in media.mm_items
+    )
+
+
+def images_of(req: Any) -> list[Image]:
+    if (media := req.multimodal_inputs) is None:
+        return []
+    places = sorted(item.offsets[0] for item in media.mm_items)
+    axes = media.mrope_positions
+    return [Image(a, b + 1, tuple((axes[:, b] - axes[:, a] + 1).tolist())) for a, b in places]
+
+
+def hash_the_shape(original: Callable[[Any], None], item: Any) -> None:
+    """SGLang 0.5 hashes an image's patches alone, which a blank one shares with its transpose."""
+    given, grid = item.hash, item.model_specific_data.get("image_grid_thw")
+    original(item)
+    if given is None and grid is not None and not hasattr(item, "_input_identity"):
+        digest = hashlib.sha256(f"{item.hash} {grid.tolist()}".encode()).digest()
+        item.set_hash(int.from_bytes(digest[:8]))

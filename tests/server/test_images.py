@@ -1,0 +1,176 @@
+"""Screenshots on Qwen3.5, against Transformers' image model."""
+
+import base64
+import io
+import json
+import subprocess
+import sys
+from itertools import groupby
+
+import PIL.Image
+import pytest
+from safetensors.torch import load_file, save_file
+from support.servers import RETRACT_OFTEN
+from transformers import AutoConfig
+
+from scrbench import arms, drafts, screens, tiny, workloads
+from scrbench.client import request_body
+
+pytestmark = pytest.mark.cpu_only
+
+FLAGS = ["--max-running-requests", 4, "--context-length", 4096, "--skip-server-warmup"]
+# Without SGLang's cache of embeddings, every image in a gap is encoded.
+ENV = {"TEST_PATCH": "support.faults:log_encoded_images", "SGLANG_VLM_CACHE_SIZE_MB": "0"}
+
+
+@pytest.fixture(scope="module")
+def server(lab):
+    with lab.serve(*FLAGS, model=lab.model("qwen3_5_vision"), env=ENV) as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def config(lab):
+    return AutoConfig.from_pretrained(lab.model("qwen3_5_vision"))
+
+
+@pytest.fixture
+def image(config, editor):
+    return lambda rows=8, columns=8: screens.tokens(config, editor.text(1)[0], rows, columns)
+
+
+def join(*parts):
+    return [token for part in parts for token in part]
+
+
+def images_reused(prompt, report):
+    """For each image, whether a span has it. None may have a part of one."""
+    reused = [any(s.target <= at < s.end for s in report.spans) for at in range(len(prompt))]
+    groups = groupby(zip(prompt, reused, strict=True), key=lambda pair: pair[0])
+    flags = [{flag for _, flag in own} for token, own in groups if screens.Screen.of(token)]
+    assert all(len(each) == 1 for each in flags)
+    return [each.pop() for each in flags]
+
+
+@pytest.mark.release
+@pytest.mark.parametrize("edit", ["deleted", "inserted", "moved", "reshaped"])
+def test_an_earlier_image_is(server, editor, image, edit):
+    a, b, c, d = (editor.text(100) for _ in range(4))
+    first, second, third = image(), image(6, 10), image(12, 5)
+    prompt, expected = {
+        "deleted": (join(a, b, second, c, third, d), [True, True]),
+        "inserted": (
+            join(a, image(3, 9), first, b, second, c, third, d),
+            [False, False, True, True],
+        ),
+        "moved": (join(a, b, second, c, first, third, d), [True, False, False]),
+        "reshaped": (join(a, image(4, 16), b, second, c, third, d), [False, True, True]),
+    }[edit]
+    session = server.session()
+    session.send(join(a, first, b, second, c, third, d))
+    logged = len(server.server.output())
+    report = session.send(prompt + editor.text(20), scr={"repair_tokens": 40})
+    assert images_reused(prompt, report) == expected
+    assert server.server.output()[logged:].count("encoded an image") == expected.count(False)
+    if edit == "reshaped":  # No token has moved, but the keys have turned.
+        assert [span.shift for span in report.spans] == [0] * len(report.spans)
+    # The record has the new positions.
+    assert session.send(session.tokens + image() + editor.text(9)).computed_tokens < 80
+    assert session.send(image(2, 7) + session.tokens[30:]).reused_tokens > 300
+
+
+@pytest.mark.release
+def test_a_blank_image_is_not_its_transpose(server, editor, config):
+    """Their patches are the same, and so are their numbers of tokens."""
+    session, before, after = server.session(), editor.text(100), editor.text(300)
+    session.send(join(before, screens.tokens(config, 0, 4, 16), after))
+    prompt = join(before, screens.tokens(config, 0, 16, 4), after)
+    assert images_reused(prompt, session.send(prompt)) == [False]
+
+
+def test_text_requests(server):
+    server.run_chain(6)
+
+
+def test_an_agent_that_keeps_three_screenshots(server, config):
+    scripts = workloads.screenshots(config, 1 / 4, 1).scripts(0)
+    stock, scr = (
+        sum(
+            reply.report.computed_tokens
+            for reply in arm(server.client).run(scripts, 1, 1).replies[0]
+        )
+        for arm in (arms.PrefixCache, arms.Scr)
+    )
+    assert scr <= 0.65 * stock
+
+
+def test_a_bad_image_gets_stocks_error_and_the_session_goes_on(server, editor, image):
+    session, old = server.session(), join(editor.text(100), image(), editor.text(300))
+    session.send(old)
+    PIL.Image.new("RGB", (2304, 2304)).save(huge := io.BytesIO(), "PNG")
+    for data in (b"no picture", huge.getvalue()[:200], huge.getvalue()):
+        url = "data:image/png;base64," + base64.b64encode(data).decode()
+        body = request_body(old, 1) | {"image_data": [url]}
+        plain, own = (
+            server.client.http.post("/generate", json=body | fields)
+            for fields in ({}, {"session_id": session.id})
+        )
+        assert plain.is_error
+        assert own.status_code == plain.status_code
+        assert own.json()["error"]["message"][:60] == plain.json()["error"]["message"][:60]
+    assert session.send(old[:90] + old[166:]).reused_tokens > 200
+
+
+def test_a_video_and_several_samples_are_served_plainly(server, editor, image, config):
+    session, old = server.session(), join(editor.text(100), image(), editor.text(300))
+    session.send(old)
+    (reply, _) = server.client.samples(old[20:], 1, 2, session_id=session.id)
+    assert reply.report.reason == "unsupported_request"
+    assert server.oracle.exact_error(old[20:], reply) < server.lab.tolerance
+
+
+def test_replay_counts_images_as_the_server_does(server, editor, tmp_path):
+    def shot(seed):
+        picture = screens.Screen(0, seed, 7, 9).picture().resize((333, 250 + seed))
+        picture.save(file := io.BytesIO(), "JPEG")
+        url = "data:image/jpeg;base64," + base64.b64encode(file.getvalue()).decode()
+        return {"type": "image_url", "image_url": {"url": url}}
+
+    def step(number, shown):
+        text = {"type": "text", "text": " ".join(f"click {number}{n}" for n in range(30))}
+        return {"role": "user", "content": [text, *[shot(40 * number)] * shown]}
+
+    turns = [[step(n, n > turn - 2) for n in range(turn + 1)] for turn in range(4)]
+    log = tmp_path / "log.jsonl"
+    log.write_text("\n".join(json.dumps({"session_id": "s", "messages": m}) for m in turns))
+    command = [sys.executable, "-m", "scr", "replay", log, "--url", server.server.url, "--json"]
+    result = json.loads(subprocess.check_output(command))
+    assert not result["warnings"]
+    for turn in result["turns"]:
+        live = sum(turn["live"][f"{kind}_tokens"] for kind in ("prefix", "reused", "computed"))
+        assert live == turn["prompt_tokens"] > 200
+    last = result["turns"][-1]
+    assert last["scr"]["spans"][-1] == last["live"]["spans"][-1]
+
+
+def test_with_mtp_chunks_and_retraction(lab, editor, image, tmp_path):
+    text, flags = drafts.build("NEXTN", lab.model("qwen3_5"), tmp_path)
+    weights = (model := tiny.add_vision(text, tmp_path / "vision")) / "model.safetensors"
+    own = {k: v for k, v in load_file(text / "model.safetensors").items() if k.startswith("mtp.")}
+    save_file(load_file(weights) | own, weights, {"format": "pt"})
+    flags += [*FLAGS, "--chunked-prefill-size", 128, "--page-size", 16]
+    with lab.serve(*flags, model=model, env=RETRACT_OFTEN) as running:
+        assert running.client.info()["scr"]["reuses_images"]
+        session, steps = running.session(), [editor.text(70) + image(9, 11) for _ in range(5)]
+        session.send(join(*steps[:3], [7] * 20))
+        prompts = [join(*steps[1:4], [7] * 20), join(*steps[2:], [8] * 20)]
+        assert all(report.spans for report in session.send_together(prompts))
+
+
+def test_a_failed_self_check_leaves_images_to_sglang(lab, editor, image):
+    env = {"TEST_PATCH": "support.faults:images_take_the_positions_of_text"}
+    with lab.serve(*FLAGS, model=lab.model("qwen3_5_vision"), env=env) as running:
+        assert "Requests with images will reuse no span: layer 1's" in running.server.output()
+        session, old = running.session(), join(editor.text(50), image(), editor.text(200))
+        session.send(old)
+        assert session.send(old[10:]).reason == "unsupported_request"
