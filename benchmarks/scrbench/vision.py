@@ -40,7 +40,12 @@ _QWEN_TEMPLATE = """\
 
 def qwen(text: Any, folder: Path) -> Path:
     """As Qwen3.5 and 3.6 ship, with a token for every 32 by 32 pixels."""
-    encoder = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2}
+    encoder: dict[str, Any] = {
+        "depth": 1,
+        "hidden_size": 32,
+        "intermediate_size": 32,
+        "num_heads": 2,
+    }
     encoder |= {"out_hidden_size": text.config.hidden_size, "deepstack_visual_indexes": []}
     _save("qwen3_5", text, {**encoder, "initializer_range": 0.1}, _QWEN_MARKS, folder)
     patches = {"patch_size": 16, "temporal_patch_size": 2, "merge_size": 2}

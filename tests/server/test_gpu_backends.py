@@ -57,3 +57,16 @@ def test_spliced_batches_equal_the_oracle(lab, editor, backend, page_size, class
         assert [len(report.spans) for report in reports] == [4, 4]
         computed = sum(report.computed_tokens for report in reports)
         assert f"#new-seq: 2, #new-token: {computed}," in running.server.output()
+
+
+@pytest.mark.parametrize(
+    ("backend", "page_size", "family"),
+    [
+        ("fa3", 1, "gpt_oss"),
+        ("trtllm_mha", 64, "gemma4"),
+        pytest.param("trtllm_mha", 64, "gpt_oss", marks=pytest.mark.slow),
+    ],
+)
+def test_a_sliding_window_pool(lab, backend, page_size, family):
+    with serve(lab, backend, page_size, family) as running:
+        running.run_chain(4, size=500, new_tokens=2)

@@ -121,7 +121,20 @@ def test_a_bad_image_gets_stocks_error_and_the_session_goes_on(server, editor, i
     assert session.send(old[:90] + old[166:]).reused_tokens > 200
 
 
-def test_a_video_and_several_samples_are_served_plainly(server, editor, image, config):
+def test_a_video_is_served_plainly(server, editor, config):
+    pytest.importorskip("torchcodec.decoders", exc_type=RuntimeError, reason="it needs FFmpeg")
+    first, *frames = (screens.Screen(0, seed, 4, 4).picture() for seed in range(1, 9))
+    first.save(file := io.BytesIO(), "GIF", save_all=True, append_images=frames, duration=500)
+    url = "data:video/gif;base64," + base64.b64encode(file.getvalue()).decode()
+    marks = config.vision_start_token_id, config.video_token_id, config.vision_end_token_id
+    old, fields = join(editor.text(50), marks, editor.text(300)), {"video_data": [url]}
+    server.client.generate(old, session_id="video", **fields)
+    own = server.client.generate(old[20:], session_id="video", **fields)
+    plain = server.client.generate(old[20:], cache_salt="plain", **fields)
+    assert (own.report.reason, own.tokens) == ("unsupported_request", plain.tokens)
+
+
+def test_several_samples_are_served_plainly(server, editor, image):
     session, old = server.session(), join(editor.text(100), image(), editor.text(300))
     session.send(old)
     (reply, _) = server.client.samples(old[20:], 1, 2, session_id=session.id)

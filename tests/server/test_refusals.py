@@ -28,6 +28,23 @@ def test_a_guarded_flag(name, value):
     assert refusal({name: value}) == f"--{name.replace('_', '-')}: drop the flag"
 
 
+@pytest.mark.parametrize(
+    ("resolved", "env", "cause"),
+    [
+        ({"kv_cache_dtype": "fp8_e5m2"}, {}, "--kv-cache-dtype fp8_e5m2: set it to"),
+        ({"speculative_algorithm": "DFLASH"}, {}, "--speculative-algorithm DFLASH: use one of"),
+        ({"enable_dp_attention": True}, {"SCR_REFRESH": "idle"}, "--scr-refresh with DP attention"),
+        ({"tokenizer_worker_num": 2}, {"SGLANG_HTTP_SERVER_APP_PATH": "my:app"}, "another app"),
+        ({}, {"SGLANG_RUST_SERVER": "1"}, "the Rust server"),
+    ],
+)
+def test_a_value_or_a_setting_beside_it(monkeypatch, resolved, env, cause):
+    for name, value in env.items():
+        assert not list(flags.causes(resolved, given=[]))
+        monkeypatch.setenv(name, value)
+    assert refusal(resolved, given=[]).startswith(cause)
+
+
 def test_a_flag_of_a_later_release():
     assert refusal({"enable_novelty": True}).startswith("--enable-novelty, which is not in SGLang")
     assert not list(flags.causes({"enable_novelty": True}, given=[]))
@@ -44,8 +61,13 @@ MODELS = {
         "index_head_dim": 128,
     },
     "deepseek_v3": {"architectures": ["DeepseekV3ForCausalLM"]},
-    "gemma4": {"architectures": ["Gemma4ForConditionalGeneration"]},
     "gpt_oss": {"architectures": ["GptOssForCausalLM"]},
+    "qwen3_next": {"architectures": ["Qwen3NextForCausalLM"]},
+    "bert": {"architectures": ["BertModel"]},
+    "llama": {
+        "architectures": ["LlamaForCausalLM"],
+        "rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4},
+    },
     "nemotron_h": {"architectures": ["NemotronHForCausalLM"]},
 }
 CHECK = """
@@ -61,7 +83,8 @@ for kind, fields in json.loads(sys.argv[1]).items():
         pathlib.Path(folder, "config.json").write_text(json.dumps({"model_type": kind, **fields}))
         flags = dict.fromkeys(["is_embedding", "disable_hybrid_swa_memory"], False)
         flags |= {"prefill_attention_backend": None, "attention_backend": "flex_attention"}
-        flags |= {"mamba_radix_cache_strategy": "no_buffer", "chunked_prefill_size": 1}
+        flags |= {"mamba_radix_cache_strategy": "novel", "chunked_prefill_size": -1}
+        flags |= {"speculative_algorithm": "NGRAM", "speculative_eagle_topk": 1}
         try:
             refusal.refuse(models.in_config(ModelConfig(folder), flags))
         except UnsupportedError as error:
@@ -70,16 +93,20 @@ print(json.dumps(found))
 """
 
 
-def test_advice_only_where_it_helps():
+def test_advice_only_where_it_helps(monkeypatch):
+    monkeypatch.setenv("SCR_REFRESH", "idle")
     output = subprocess.check_output([sys.executable, "-P", "-c", CHECK, json.dumps(MODELS)])
     found = json.loads(output.splitlines()[-1])
     hopeless = {
         "deepseek_v32": "sparse-attention indexer",
-        "gemma4": "proportional position embedding",
         "nemotron_h": "recurrent layers",
     }
     for kind, cause in hopeless.items():
         assert f"does not support the {cause}" in found[kind]
         assert found[kind].endswith("flex_attention: serve it without Suffix Cache Reuse")
     assert found["deepseek_v3"].endswith("one of fa3, flashinfer, trtllm_mla, triton")
-    assert "add --disable-hybrid-swa-memory;\n  nor the attention backend" in found["gpt_oss"]
+    assert "with a sliding-window pool: drop the flag;\n  nor the attention" in found["gpt_oss"]
+    for cause in ("NGRAM of breadth 1", "without chunked prefill", "strategy novel"):
+        assert cause in found["qwen3_next"]
+    assert "the dynamic position embedding" in found["llama"]
+    assert "which is not a decoder that generates" in found["bert"]

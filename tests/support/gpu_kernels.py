@@ -14,7 +14,7 @@ import torch
 from support import faults
 
 
-def attend(q, k, v, scale, causal=True, window=-1):
+def attend(q, k, v, scale, causal=True, window=-1, sinks=None):
     """`[tokens, heads, size]`; the mask is aligned to the last key. Also returns the LSE."""
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
     scores = torch.einsum("qhd,khd->hqk", q, k) * scale
@@ -23,10 +23,13 @@ def attend(q, k, v, scale, causal=True, window=-1):
     if window is not None and window >= 0:
         hidden |= distance > window
     scores = scores.masked_fill(hidden, -torch.inf)
-    return torch.einsum("hqk,khd->qhd", scores.softmax(-1), v), scores.logsumexp(-1).T
+    total = scores.logsumexp(-1)
+    if sinks is not None:
+        total = total.logaddexp(sinks[:, None].float())
+    return torch.einsum("hqk,khd->qhd", (scores - total[..., None]).exp(), v), total.T
 
 
-def paged(q, k_pages, v_pages, table, lengths, offsets, longest, scale, causal, window):
+def paged(q, k_pages, v_pages, table, lengths, offsets, longest, scale, *mask):
     """Pages are `[pages, page size, heads, size]`."""
     assert len(table) == len(lengths) == len(offsets) - 1
     assert offsets[-1] == len(q)
@@ -35,7 +38,7 @@ def paged(q, k_pages, v_pages, table, lengths, offsets, longest, scale, causal, 
     for pages, length, (start, end) in zip(table, lengths, pairwise(offsets), strict=True):
         pages = pages[: -(-length // k_pages.shape[1])].long()
         k, v = (x[pages].flatten(0, 1)[:length] for x in (k_pages, v_pages))
-        outputs.append(attend(q[start:end], k, v, scale, causal, window)[0])
+        outputs.append(attend(q[start:end], k, v, scale, *mask)[0])
     return torch.cat(outputs)
 
 
@@ -43,7 +46,7 @@ def flash_attn_with_kvcache(
     *, q, k_cache, v_cache, page_table, cache_seqlens, cu_seqlens_q, max_seqlen_q, **rest
 ):
     shape = page_table, cache_seqlens, cu_seqlens_q, max_seqlen_q
-    mask = rest["causal"], rest.get("window_size", [-1])[0]
+    mask = rest["causal"], rest.get("window_size", [-1])[0], rest.get("sinks")
     if rest.get("qv") is not None:  # Latent attention: the values are a part of the keys too.
         q, k_cache = torch.cat([q, rest["qv"]], -1), torch.cat([k_cache, v_cache], -1)
     return paged(q, k_cache, v_cache, *shape, rest["softmax_scale"], *mask)
@@ -76,7 +79,9 @@ def trtllm_batch_context_with_kv_cache(
     assert cum_seq_lens_kv.diff().tolist() == seq_lens.tolist()
     pages = (x.transpose(1, 2) for x in kv_cache)  # It takes HND.
     shape = block_tables, seq_lens, cum_seq_lens_q, rest["max_q_len"]
-    out = paged(query, *pages, *shape, rest["bmm1_scale"], True, rest["window_left"])
+    out = paged(
+        query, *pages, *shape, rest["bmm1_scale"], True, rest["window_left"], rest.get("sinks")
+    )
     return out * rest["bmm2_scale"]
 
 
@@ -198,13 +203,15 @@ def install():
 
     SGLang would refuse the backend's own name on a CPU. MLA models choose their path by name.
     """
-    from sglang.srt.arg_groups import choices
+    from sglang.srt.arg_groups import choices, model_hook
     from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
     from sglang.srt.models.deepseek_common import attention_backend_handler, utils
 
     from scr_sglang.support import models
 
     name = os.environ["TEST_BACKEND"]
+    if name not in ("flashinfer", "trtllm_mla"):  # As gpt-oss and Gemma 4 ask for them.
+        model_hook.attention_backends_of = lambda _: ("triton", "triton")
     ATTENTION_BACKENDS["torch_native"] = {
         "fa3": lambda runner: flash_attention(runner, 3),
         "fa4": lambda runner: flash_attention(runner, 4),
