@@ -12,8 +12,8 @@ Json = dict[str, Any]
 
 TASK = (
     "Keep a ledger. Every account starts at 0. You will get batches of updates, one `ACCOUNT "
-    "AMOUNT` per line: answer each with OK. Then you will be asked for balances: answer with "
-    "the number alone."
+    "AMOUNT` per line: answer each with the word OK, and run no command. Then you will be asked "
+    "for balances: answer with the number alone."
 )
 _ACCOUNTS = ("amber", "birch", "cedar", "delta", "ember", "flint", "garnet", "heron")
 

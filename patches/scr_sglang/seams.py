@@ -28,6 +28,7 @@ class Req(Protocol):
     output_ids: Sequence[int]
     full_untruncated_fill_ids: Sequence[int]
     sampling_params: Any
+    session_id: str | None
     cache_salt: str | None
     extra_key: str | None
     lora_id: str | None

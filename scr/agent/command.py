@@ -48,14 +48,19 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _show(step: Step) -> None:
+def describe(step: Step) -> str:
+    """Its time, its reuse and its commands, in one line."""
     line = f"{step.run.folder.name}, version {step.run.version}: {step.seconds:.1f} s"
     if report := (step.response.get("sglext") or {}).get("scr"):
         counts = (f"{report[f'{kind}_tokens']} {kind}" for kind in ("prefix", "reused", "computed"))
         line += f"; {', '.join(counts)}" + (f" ({report['reason']})" if report["reason"] else "")
     for call in sendable(step.response["choices"][0].get("message") or {}).get("tool_calls", []):
         line += f"; {call['function']['arguments'][:100]}"
-    print(printable(line), file=sys.stderr)
+    return printable(line)
+
+
+def _show(step: Step) -> None:
+    print(describe(step), file=sys.stderr)
 
 
 def main(argv: Sequence[str]) -> None:

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import re
 import time
+from collections import deque
 from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
@@ -42,6 +43,7 @@ _BASH = {
 }
 _ATTEMPTS = 3
 _REMINDER = "[Your last reply was empty or cut off, and was dropped. Be brief.]"
+_REPEATED = "\n[You ran this before, with the same result. Do something else, or answer.]"
 _TOO_LONG = re.compile(r"context.(length|window|size)|too long|longer than|maximum.* length", re.I)
 
 
@@ -74,6 +76,7 @@ class Agent:
     def __post_init__(self) -> None:
         self.sandbox.check(self.run.folder)
         self._tokens_per_byte = 1 / 3  # Until the endpoint has counted.
+        self._seen: deque[tuple[str, str]] = deque(maxlen=4)  # Commands, and their output.
         self._room = Room(self.budget, self._size, self._ask, self.run.archive)
         self.run.mend_log()
         if reply := self.run.interrupted():
@@ -121,7 +124,10 @@ class Agent:
                     note = f"\n[Context edited. It was version {self.run.version}.]"
             except MalformedError as error:
                 note = f"\n[Edit rejected, and the context is unchanged: {str(error)[:300]}]"
-            shown = self._archived("result", output + self._delegate())
+            output += self._delegate()
+            note += _REPEATED * ((command, output) in self._seen and not note)
+            self._seen.append((command, output))
+            shown = self._archived("result", output)
             results.append(_result(call, shown + note))
         return self._with_notice([*history, reply, *results])
 

@@ -5,6 +5,7 @@ import io
 import json
 import subprocess
 import sys
+from ctypes.util import find_library
 from itertools import groupby
 
 import PIL.Image
@@ -121,8 +122,8 @@ def test_a_bad_image_gets_stocks_error_and_the_session_goes_on(server, editor, i
     assert session.send(old[:90] + old[166:]).reused_tokens > 200
 
 
+@pytest.mark.skipif(not find_library("avformat"), reason="SGLang needs FFmpeg for a video")
 def test_a_video_is_served_plainly(server, editor, config):
-    pytest.importorskip("torchcodec.decoders", exc_type=RuntimeError, reason="it needs FFmpeg")
     first, *frames = (screens.Screen(0, seed, 4, 4).picture() for seed in range(1, 9))
     first.save(file := io.BytesIO(), "GIF", save_all=True, append_images=frames, duration=500)
     url = "data:video/gif;base64," + base64.b64encode(file.getvalue()).decode()

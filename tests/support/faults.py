@@ -159,28 +159,21 @@ def a_hook_is_gone():
 
 
 def poison_unowned_windows():
-    """Slot 0, to which a freed window entry maps, all that is unused, and what sessions free."""
-    from scr_sglang.scheduler import lifecycle
+    """After each batch: slot 0, to which a freed window entry maps, and every free slot."""
+    from sglang.srt.managers.scheduler import Scheduler
 
-    check = lifecycle.set_up_relocation
+    run = Scheduler.run_batch
 
-    def poisoned(scheduler):
-        check(scheduler)
+    def poisoning(scheduler, *args, **kwargs):
+        result = run(scheduler, *args, **kwargs)
         pool = scheduler.tp_worker.model_runner.token_to_kv_pool.swa_kv_pool
-        table = scheduler.tree_cache.windows.table
+        allocator = scheduler.token_to_kv_pool_allocator.swa_attn_allocator
+        pages = torch.cat([allocator.get_all_free_pages(), torch.tensor([0])])
+        for buffer in (*pool.k_buffer, *pool.v_buffer):
+            buffer.unflatten(0, (-1, allocator.page_size))[pages] = 100
+        return result
 
-        def poison(slots):
-            for buffer in (*pool.k_buffer, *pool.v_buffer):
-                buffer[slots] = 100
-
-        def free(pages, original=table.ledger._free):
-            poison(table.slots(pages))
-            original(pages)
-
-        poison(slice(None))
-        table.ledger._free = free
-
-    lifecycle.set_up_relocation = poisoned
+    Scheduler.run_batch = poisoning
 
 
 def window_keys_do_not_turn():

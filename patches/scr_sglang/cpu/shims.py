@@ -42,7 +42,7 @@ def prepare_scheduler() -> None:
     from sglang.srt.managers import overlap_utils
     from sglang.srt.mem_cache import allocation
     from sglang.srt.mem_cache import kv_cache_configurator as pools
-    from sglang.srt.models import qwen2_moe
+    from sglang.srt.models import gemma4_causal, qwen2_moe
     from sglang.srt.models.deepseek_common import attention_backend_handler as mla
 
     from scr_sglang.cpu import matmul
@@ -60,6 +60,7 @@ def prepare_scheduler() -> None:
     HookRegistry.apply_hooks()
     hicache.install()
     layernorm_gated._use_cpu = fused_norm_gate._use_cpu = True
+    gemma4_causal._is_cpu = False  # So it takes its PyTorch paths.
     qwen2_moe.fused_gate_sigmoid_mul_add = _add_shared_expert
     # A CUDA build of PyTorch would answer with CUDA, though there is no device.
     torch.get_device_module = lambda device=None: torch.cpu  # type: ignore[assignment]

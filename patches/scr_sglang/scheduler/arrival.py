@@ -26,6 +26,9 @@ def open_turn(
     if ticket is None:
         req.scr_turn = Turn(cache.settings, None, Reason.NO_SESSION)
         return req
+    if received.mm_inputs is not None:
+        # SGLang 1.0 would give each set of images a tree of its own, as for one of its sessions.
+        req.session_id = None
     options, owner, scope = ticket.options, (req.cache_salt, req.extra_key, req.lora_id), None
     if ticket.session_id is not None:
         key = SessionKey(ticket.session_id, *owner)

@@ -17,9 +17,7 @@ from scr_sglang.support import can_reuse
 
 def choice_for(cache: ScrCache, req: Req, turn: Turn) -> Choice:
     """The plan with the prefix that SGLang has matched. The tree may have lost its sources."""
-    # Samples share a state only if a token can be withheld, and `arrival` does that for text alone.
-    images = cache.reuses_images and req.sampling_params.n == 1
-    if turn.session is not None and not can_reuse(req, images=images):
+    if turn.session and not can_reuse(req, images=_reuses_images(cache, req, turn.session)):
         turn.session, turn.refusal = None, Reason.UNSUPPORTED_REQUEST
     if turn.session is None or turn.refusal is not None:
         return Choice(Plan(reason=turn.refusal))
@@ -85,6 +83,14 @@ def let_go(cache: ScrCache, req: Req, turn: Turn, admitted: Admitted) -> None:
         req.prefix_len = req.kv.cache_protected_len = admitted.prefix_len
         req.last_node = admitted.last_node
     turn.release()
+
+
+def _reuses_images(cache: ScrCache, req: Req, session: Session) -> bool:
+    """Samples share a state by a token that `arrival` withholds, which it does for text alone.
+    And where SGLang does not trust an image's tokens to identify it, it changes the salt.
+    """
+    alone = req.sampling_params.n == 1
+    return cache.reuses_images and alone and req.cache_salt == session.key.cache_salt
 
 
 def _prefix_len(req: Req) -> int:

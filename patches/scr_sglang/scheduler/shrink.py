@@ -35,13 +35,14 @@ def shrink(_: None, batch: Batch) -> None:
         pool.stage(chunks, transfers)
     for chunk in chunks:
         _staged(batch, chunk)
-    for row, req in enumerate(batch.reqs):
-        if total_length(spans[row]) == req.extend_end - req.prefix_len:
-            # A pass needs a token of each row, and this one may lack its window. So what the pass
-            # computes for it is overwritten.
-            spans[row] = without_position(spans[row], req.extend_end - 1)
-            transfers.after = transfers.before
-    splice = cut(batch, spans) if any(spans) else Splice()
+    # A pass needs a token of each row. One that is all span may lack that token's window, so what
+    # the pass computes for it goes to the slot of padding.
+    idle = [n for n, own in enumerate(spans) if total_length(own) == batch.extend_lens[n]]
+    for row in idle:
+        spans[row] = without_position(spans[row], batch.reqs[row].extend_end - 1)
+    splice = cut(batch, spans) if idle or any(spans) else Splice()
+    for row in idle:
+        batch.out_cache_loc[sum(batch.extend_lens[:row])].zero_()
     batch.scr_splice = dataclasses.replace(
         splice, before=transfers.before, after=transfers.after, replay=cache.replays
     )

@@ -19,6 +19,14 @@ _KERNELS = {
     for name, value in (vars(linear_attention) | vars(speculation)).items()
     if name.endswith(("_cpu", "_tree_mask"))
 }
+# Gemma 4's module looks these up as it is imported.
+_UNUSED = (
+    "gemma_qkv_rmsnorm_cpu",
+    "gemma_rmsnorm_residual_scalar_cpu",
+    "gemma_dual_rmsnorm_residual_scalar_cpu",
+    "gemma4_fused_routing_cpu",
+    "gemma_routing_post_topk_cpu",
+)
 
 
 def __getattr__(name: str) -> Callable[..., Any]:
@@ -47,3 +55,4 @@ class _Submodules:
 
 sys.meta_path.append(_Submodules())
 vars(torch.ops.sgl_kernel).update(_KERNELS)
+vars(torch.ops.sgl_kernel).update({name: __getattr__(name) for name in _UNUSED})
