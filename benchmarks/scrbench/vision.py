@@ -47,14 +47,15 @@ def qwen(text: Any, folder: Path) -> Path:
         "num_heads": 2,
     }
     encoder |= {"out_hidden_size": text.config.hidden_size, "deepstack_visual_indexes": []}
-    _save("qwen3_5", text, {**encoder, "initializer_range": 0.1}, _QWEN_MARKS, folder)
+    kind = text.config.model_type.removesuffix("_text")
+    _save(kind, text, {**encoder, "initializer_range": 0.1}, _QWEN_MARKS, folder)
     patches = {"patch_size": 16, "temporal_patch_size": 2, "merge_size": 2}
     pixels = {"size": {"shortest_edge": 64 * 64, "longest_edge": 4096 * 4096}}
-    for file, key, kind in (
+    for file, key, name in (
         ("preprocessor_config.json", "image_processor_type", "Qwen2VLImageProcessor"),
         ("video_preprocessor_config.json", "video_processor_type", "Qwen3VLVideoProcessor"),
     ):
-        settings = {key: kind, "processor_class": "Qwen3VLProcessor", **patches, **pixels}
+        settings = {key: name, "processor_class": "Qwen3VLProcessor", **patches, **pixels}
         (folder / file).write_text(json.dumps(settings))
     (folder / "chat_template.jinja").write_text(_QWEN_TEMPLATE)
     return folder

@@ -129,3 +129,11 @@ def test_room_is_made_with_few_passes_over_a_long_context(agent, policy, monkeyp
 def test_a_context_that_is_too_deep_is_rejected(agent, command):
     assert_finishes(agent(model := Model(bash(command), bash("cat $CONTEXT"))))
     assert "Edit rejected" in model.sent[1][-1]["content"]
+
+
+def test_a_model_that_repeats_itself_is_told(agent):
+    commands = ["echo a", "echo b", "echo a", "echo x >> f; cat f", "echo x >> f; cat f"]
+    repeating = agent(Model(*map(bash, commands)))
+    assert_finishes(repeating)
+    results = [m["content"] for m in repeating.run.history if m["role"] == "tool"]
+    assert ["ran this before" in text for text in results] == [False, False, True, False, False]

@@ -4,7 +4,6 @@ import json
 import subprocess
 import sys
 import threading
-import time
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from unittest import mock
@@ -12,7 +11,7 @@ from unittest import mock
 import pytest
 from support import formats
 from support.released import RELEASED, fields
-from support.servers import ROOT
+from support.servers import ROOT, wait_for
 
 from scr.agent import Endpoint
 from scr.replay.render import Renderer
@@ -132,9 +131,7 @@ def test_a_scripted_run(tiny, tmp_path):
     with scripted(tiny, replies) as url:
         flags = ["--url", url, "--model", "tiny", "--work", work, "--run", run]
         with subprocess.Popen([*SCR, "agent", "Find the code.", *flags]) as first:
-            while not (work / "started").exists():
-                assert first.poll() is None
-                time.sleep(0.05)
+            wait_for((work / "started").exists)
             first.kill()
         resumed = subprocess.run([*SCR, "agent", "--resume", run], capture_output=True, text=True)
     assert resumed.stdout == "All done.\n", resumed.stderr

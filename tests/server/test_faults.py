@@ -4,7 +4,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support.servers import RETRACT_OFTEN
+from support.servers import RETRACT_OFTEN, wait_for
 
 from scrbench import tiny as checkpoints
 from scrbench.client import Client, request_body
@@ -29,10 +29,7 @@ def edited_session(running, editor, size=600, **fields):
 
 
 def wait_until_idle(running):
-    deadline = time.monotonic() + 60
-    while running.client.usage()["pinned_slots"]:
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
+    wait_for(lambda: not running.client.usage()["pinned_slots"])
 
 
 def test_twelve_sessions_that_need_twice_the_pool(cramped, editor):
@@ -117,8 +114,7 @@ def test_a_client_gives_up(cramped, editor, when):
         if when == "decode":
             next(response.iter_lines())
         else:
-            while not cramped.client.usage()["pinned_slots"]:
-                time.sleep(0.002)
+            wait_for(lambda: cramped.client.usage()["pinned_slots"], 0.002)
             cramped.client.post("/abort_request", rid=session.id)
             assert '"abort"' in response.read().decode()
     wait_until_idle(cramped)

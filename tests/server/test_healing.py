@@ -1,9 +1,9 @@
 """Idle refresh and the staleness bound keep the error from compounding."""
 
-import time
 from itertools import pairwise
 
 import pytest
+from support.servers import wait_for
 
 CHUNK = 64
 
@@ -26,10 +26,7 @@ def refreshing(request, lab):
 
 
 def pause(running):
-    deadline = time.monotonic() + 60
-    while (usage := running.client.usage())["idle_slots"] or usage["pinned_slots"]:
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
+    wait_for(lambda: not any(map(running.client.usage().get, ("idle_slots", "pinned_slots"))))
 
 
 def test_the_turn_after_a_pause_is_exact_through_many_edits(refreshing, editor):
@@ -103,10 +100,8 @@ def test_a_refresh_in_a_full_pool_evicts_nobody(lab, editor):
         bystander.send(editor.text(440), 1)
         session.send(old, 1)
         assert session.send(old[10:], 1).spans  # Now 18 slots are free.
-        deadline = time.monotonic() + 60
-        while running.client.metrics()["slots:idle"]:  # The scheduler does not hear of this.
-            assert time.monotonic() < deadline
-            time.sleep(0.05)
+        # The scheduler does not hear of these calls.
+        wait_for(lambda: not running.client.metrics()["slots:idle"])
         assert bystander.send(bystander.tokens, 1).computed_tokens == 1
         assert session.send(session.tokens, 1).computed_tokens == 1
 

@@ -188,3 +188,18 @@ def test_a_failed_self_check_leaves_images_to_sglang(lab, editor, image):
         session, old = running.session(), join(editor.text(50), image(), editor.text(200))
         session.send(old)
         assert session.send(old[10:]).reason == "unsupported_request"
+
+        # Such a request shares no batch with spans, whichever comes first.
+        text, logged = editor.text(300), len(running.server.output())
+        session.send(text)
+        reports = session.send_together([old[20:], text[20:], old[30:], text[60:]])
+        assert [bool(report.spans) for report in reports] == [False, True] * 2
+        assert running.server.output()[logged:].count("Prefill batch, #new-seq: 1,") == 5
+
+
+@pytest.mark.slow
+def test_the_moe_form(lab, editor, image, tmp_path):
+    with lab.serve(*FLAGS, model=tiny.add_vision(lab.model("qwen3_5_moe"), tmp_path)) as running:
+        session, old = running.session(), join(image(), editor.text(90), image(), editor.text(90))
+        session.send(old)
+        assert images_reused(old[66:], session.send(old[66:])) == [True]

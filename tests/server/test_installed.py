@@ -40,3 +40,20 @@ def test_sglang_serve_selects_the_installed_plugin(lab, editor, tmp_path, monkey
         )
         session.send(old)
         assert session.send(old[50:]).spans[0].target == 5
+
+
+@pytest.mark.slow
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_scr_serve_in_an_environment_of_its_own(lab, editor, tmp_path, monkeypatch, source):
+    """This installs SGLang again. From git, it takes the last commit."""
+    uv, env, package = find_uv_bin(), tmp_path / "env", f"git+{ROOT.as_uri()}"
+    monkeypatch.chdir(tmp_path)
+    if source == "wheel":
+        subprocess.check_call([uv, "build", "--wheel", "--out-dir", tmp_path, ROOT])
+        (package,) = tmp_path.glob("*.whl")
+    subprocess.check_call([uv, "venv", "--python", sys.executable, env])
+    subprocess.check_call([uv, "pip", "install", "--python", env, package])
+    serve = servers.command(str(env / "bin" / "scr"), "serve")
+    with servers.running([lab.model()], {"PYTHONPATH": ""}, serve) as server:
+        Running(lab, lab.model(), server, Client(server.url)).run_chain(4)

@@ -2,10 +2,10 @@
 
 import importlib.util
 import sys
-import time
 
 import openai
 import pytest
+from support.servers import wait_for
 
 from scrbench import server as servers
 from scrbench.client import Client
@@ -60,10 +60,8 @@ def test_sglangs_router(lab):
         flags = ["--worker-urls", one.server.url, two.server.url, "--policy", "manual"]
         flags += ["--prometheus-host", "127.0.0.1", "--prometheus-port", servers.free_port()]
         with servers.running(flags, spawn=router, timeout=120) as front:
-            workers, deadline = Client(front.url).http, time.monotonic() + 60
-            while sum(w["is_healthy"] for w in workers.get("/workers").json()["workers"]) < 2:
-                assert time.monotonic() < deadline
-                time.sleep(0.2)
+            get = Client(front.url).http.get
+            wait_for(lambda: sum(w["is_healthy"] for w in get("/workers").json()["workers"]) == 2)
             client = openai.OpenAI(base_url=f"{front.url}/v1", api_key="none", max_retries=0)
             text = " ".join(f"Line {number} says {number**2}." for number in range(30))
             for turn in range(3):

@@ -74,7 +74,8 @@ def test_chains_in_a_window_pool_that_evicts(tight):
 
 def test_a_span_is_cut_back_to_a_window_that_is_held(tight, editor):
     tight.client.flush()
-    session, old = tight.session(), editor.text(2400)  # So the first windows are soon gone.
+    # The first windows are soon gone, and the last span needs more than one pass.
+    session, old = tight.session(), editor.text(2400)
     session.send(old)
     fixed = {"repair_tokens": 48, "mention_tokens": 0}
     report = session.send(old[:300] + old[320:700] + old[720:] + editor.text(20), scr=fixed)

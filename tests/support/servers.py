@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -23,6 +24,13 @@ ROOT = Path(__file__).parents[2]
 # For tests that count tokens: random ones recur by chance, and would be taken for mentions.
 FIXED_REPAIR = ["--scr-repair-tokens", 48, "--scr-mention-tokens", 0]
 RETRACT_OFTEN = {"SGLANG_TEST_RETRACT": "1"}
+
+
+def wait_for(condition, pause=0.02):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(pause)
 
 
 @cache
@@ -144,7 +152,7 @@ class Conversation:
         """One request with several prompts, which the scheduler receives at once."""
         body = request_body([], 4, return_logprob=True, top_logprobs_num=5)
         each = [screens.request_fields(prompt) for prompt in prompts]
-        body |= {name: [own[name] for own in each] for name in each[0]}
+        body |= {name: [own.get(name) for own in each] for name in each[0]}
         outputs = self.running.client.post("/generate", **body, **self.fields, **fields).json()
         replies = [Reply(output["output_ids"], output["meta_info"]) for output in outputs]
         return [self.check(*pair) for pair in zip(prompts, replies, strict=True)]

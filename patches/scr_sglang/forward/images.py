@@ -5,24 +5,15 @@ from typing import Any
 
 from scr_sglang.forward.run import current
 
+_COLUMNS = ("mm_inputs_list", "extend_prefix_lens", "extend_seq_lens")
 
-def embed_gaps(
-    original: Callable[..., Any],
-    *,
-    mm_inputs_list: list[Any],
-    extend_prefix_lens: list[int],
-    extend_seq_lens: list[int],
-    **kwargs: Any,
-) -> Any:
+
+def embed_gaps(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """SGLang takes one range for each row with media, so each gap becomes such a row."""
-    rows = list(zip(mm_inputs_list, extend_prefix_lens, extend_seq_lens, strict=True))
-    if (running := current.get()) is not None:
+    if (running := current.get()) is not None and running.splice.rows_with_media:
+        rows = list(zip(*(kwargs[name] for name in _COLUMNS), strict=True))
         gaps = [running.splice.gaps[row] for row in running.splice.rows_with_media]
-        own = zip(mm_inputs_list, gaps, strict=False)  # Mixed chunk appends rows.
-        rows[: len(gaps)] = [(media, a, b - a) for media, each in own for a, b in each]
-    return original(
-        mm_inputs_list=[media for media, _, _ in rows],
-        extend_prefix_lens=[start for _, start, _ in rows],
-        extend_seq_lens=[length for _, _, length in rows],
-        **kwargs,
-    )
+        own = zip(rows, gaps, strict=False)  # Mixed chunk appends rows.
+        rows[: len(gaps)] = [(row[0], a, b - a) for row, each in own for a, b in each]
+        kwargs |= zip(_COLUMNS, map(list, zip(*rows, strict=True)), strict=True)
+    return original(*args, **kwargs)

@@ -14,7 +14,6 @@ from scr.sessions import Session
 from scr.slots import NO_PAGES
 from scr.spans import Tokens
 from scr.store import SessionStore
-from scr_sglang.media import images_of
 from scr_sglang.memory.component import Component, Remains
 from scr_sglang.memory.entries import Entries
 from scr_sglang.memory.eviction import SharedEviction
@@ -204,7 +203,7 @@ class ScrCache(SharedEviction):
             match=admitted.match if admitted.prefilled else None,
             snapshots=remains.snapshots,
             windows=remains.windows,
-            images=images_of(req),
+            images=turn.images or (),
             spare=remains.spare,
             following=int(tokens[remains.length]) if remains.length < len(tokens) else None,
         )

@@ -18,7 +18,6 @@ from scr.records import Match, Record
 from scr.report import Reason, Report
 from scr.sessions import Session
 from scr.spans import Tokens
-from scr_sglang.media import images_of
 from scr_sglang.seams import Node, Req
 
 
@@ -28,7 +27,6 @@ class Waiting:
     only when the session or the tree's prefix has changed."""
 
     prompt: Tokens
-    images: Images
     matches: dict[Record, Match] = field(default_factory=dict)
     choices: dict[int, Choice] = field(default_factory=dict)  # By the prefix's length.
     version: int = -1  # The session's, when they were made.
@@ -75,10 +73,11 @@ class Turn:
     diff_seconds: float = 0
     report: Report | None = None
     kept: Record | None = None
+    images: Images | None = None  # SGLang may drop the request's own before its row.
 
     def waiting(self, req: Req) -> Waiting:
         if self._waiting is None:
-            self._waiting = Waiting(tokens_of(req), images_of(req))
+            self._waiting = Waiting(tokens_of(req))
         return self._waiting
 
     def next_round(self) -> Record | None:

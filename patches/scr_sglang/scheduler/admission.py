@@ -24,6 +24,10 @@ from scr_sglang.ticket import REPORT_KEY
 def add_one_req(original: Callable[..., Any], adder: Adder, req: Req, *args: Any, **kw: Any) -> Any:
     add = partial(original, adder, req, *args, **kw)
     turn, cache = turn_of(req), cache_of(adder)
+    next_batch = type(adder.budget_state()).OTHER
+    others = [t.admitted for r in adder.can_run_list if (t := turn_of(r)) and t.admitted]
+    if _shuns_gaps(adder, req) and any(each.plan.spans for each in others):
+        return next_batch
     if turn is None:
         return add()
     admitted = hold(cache, req, turn, adder.rem_total_tokens)
@@ -32,11 +36,11 @@ def add_one_req(original: Callable[..., Any], adder: Adder, req: Req, *args: Any
     if admitted and not may_pause:
         admitted.replan(dataclasses.replace(admitted.plan, stops=()))
     if admitted is None or admitted.lease is not None:
-        others = [t.admitted for r in adder.can_run_list if (t := turn_of(r)) and t.admitted]
-        next_batch, result = type(adder.budget_state()).OTHER, None
+        result = None
         if admitted is not None:
             fits = sum(len(each.plan.spans) for each in (*others, admitted)) <= MAX_EXTRA_GAPS
             fits &= not any(pool.overdrawn() for pool in cache.pools)
+            fits &= not any(_shuns_gaps(adder, other) for other in adder.can_run_list)
             fits &= may_pause or _ends_in_this_batch(adder, req, admitted)
             if _has_room(adder, req):
                 result = _add(adder, req, turn, admitted, add) if fits else next_batch
@@ -141,6 +145,11 @@ def _ends_in_this_batch(adder: Adder, req: Req, admitted: Admitted) -> bool:
     ]
     fits = all(adder.ceil_paged_tokens(gaps) <= budget for budget in budgets)
     return fits and _next_pause(adder, req, admitted) == NOWHERE and _fits_whole(adder, req)
+
+
+def _shuns_gaps(adder: Adder, req: Req) -> bool:
+    """A model may build a mask for its images, as Gemma does, that knows nothing of gaps."""
+    return req.multimodal_inputs is not None and not cache_of(adder).reuses_images
 
 
 def _room(adder: Adder, req: Req) -> int:

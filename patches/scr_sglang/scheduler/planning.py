@@ -8,6 +8,7 @@ from scr.plan import Bounds, Plan, shortest_run
 from scr.records import Match
 from scr.report import Reason
 from scr.sessions import Session
+from scr_sglang.media import images_of
 from scr_sglang.memory.cache import ScrCache
 from scr_sglang.memory.tree import load
 from scr_sglang.memory.turn import Admitted, Turn
@@ -19,6 +20,8 @@ def choice_for(cache: ScrCache, req: Req, turn: Turn) -> Choice:
     """The plan with the prefix that SGLang has matched. The tree may have lost its sources."""
     if turn.session and not can_reuse(req, images=_reuses_images(cache, req, turn.session)):
         turn.session, turn.refusal = None, Reason.UNSUPPORTED_REQUEST
+    if turn.session and turn.images is None:
+        turn.images = images_of(req)
     if turn.session is None or turn.refusal is not None:
         return Choice(Plan(reason=turn.refusal))
     waiting, session = turn.waiting(req), turn.session
@@ -39,7 +42,7 @@ def choice_for(cache: ScrCache, req: Req, turn: Turn) -> Choice:
             turn.settings,
             waiting.matches,
             resuming=turn.resuming,
-            images=waiting.images,
+            images=turn.images or (),
         )
         turn.diff_seconds += time.perf_counter() - started
     return waiting.choices[prefix_len]

@@ -48,6 +48,8 @@ def once_loaded(model_runner: Any) -> Iterator[Cause]:
     if recurrent and model_runner.model_config.hf_text_config.model_type not in _HYBRIDS:
         yield Cause(f"the recurrent layers of {type(model_runner.model).__name__}")
     pool, allocator = model_runner.token_to_kv_pool, model_runner.token_to_kv_pool_allocator
+    if getattr(model_runner, "prefill_aware_swa", False):
+        yield Cause("a window that decodes with all of the prompt")
     if type(pool) is not SWAKVPool:
         yield from _entries(model_runner, pool)
     elif type(allocator) is SWATokenToKVPoolAllocator and not allocator.swa_req_ring:
