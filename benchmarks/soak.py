@@ -166,7 +166,8 @@ def soak(args: argparse.Namespace, model: Path, started: server.Server) -> None:
             if tenth == 3 and args.speculate not in ("EAGLE", "EAGLE3"):
                 client.post("/update_weights_from_disk", model_path=str(model), flush_cache=False)
 
-    client.generate(Editor("last").text(POOL - 16), 1)  # It fits only if nothing has leaked.
+    # It fits only if nothing has leaked.
+    client.generate(Editor("last").text(POOL - 12 - client.info()["page_size"]), 1)
     client.flush()  # Once idle, SGLang checks every slot, and stops if one is missing.
     if any(client.usage().values()):
         raise AssertionError(f"sessions still hold {client.usage()}")

@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import re
 import subprocess
 import sys
 from ctypes.util import find_library
@@ -194,7 +195,7 @@ def test_a_failed_self_check_leaves_images_to_sglang(lab, editor, image):
         session.send(text)
         reports = session.send_together([old[20:], text[20:], old[30:], text[60:]])
         assert [bool(report.spans) for report in reports] == [False, True] * 2
-        assert running.server.output()[logged:].count("Prefill batch, #new-seq: 1,") == 5
+        assert set(re.findall(r"#new-seq: (\d+)", running.server.output()[logged:])) == {"1"}
 
 
 @pytest.mark.slow
