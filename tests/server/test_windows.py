@@ -57,6 +57,16 @@ def test_a_rewritten_ending_stays_exact(roomy, editor):
     assert roomy.assert_exact([*session.tokens, 7]).report.computed_tokens <= 2
 
 
+def test_approximate_windows_do_not_join_exact_entries(roomy, editor):
+    session, old = roomy.session(), editor.text(900)
+    session.send(old)
+    assert session.send(edited := old[:100] + old[140:]).approximate_tokens
+    roomy.client.generate(edited)  # Now the tree has it all, with its last window alone.
+    assert not session.send([*edited, 7, 7]).spans
+    session.send(edited[:400] + editor.text(5))
+    roomy.assert_exact([*edited[:400], 7])
+
+
 def test_window_slots_are_shown_and_given_back(roomy, editor):
     roomy.client.flush()
     session = roomy.session()
