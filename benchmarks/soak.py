@@ -167,7 +167,8 @@ def soak(args: argparse.Namespace, model: Path, started: server.Server) -> None:
                 client.post("/update_weights_from_disk", model_path=str(model), flush_cache=False)
 
     # It fits only if nothing has leaked.
-    client.generate(Editor("last").text(POOL - 12 - client.info()["page_size"]), 1)
+    # With a window pool, stock SGLang never admits a prompt within two pages of the pool's size.
+    client.generate(Editor("last").text(POOL - 4 - 3 * client.info()["page_size"]), 1)
     client.flush()  # Once idle, SGLang checks every slot, and stops if one is missing.
     if any(client.usage().values()):
         raise AssertionError(f"sessions still hold {client.usage()}")
