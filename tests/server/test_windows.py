@@ -60,7 +60,8 @@ def test_a_rewritten_ending_stays_exact(roomy, editor):
 def test_approximate_windows_do_not_join_exact_entries(roomy, editor):
     session, old = roomy.session(), editor.text(900)
     session.send(old)
-    assert session.send(edited := old[:100] + old[140:]).approximate_tokens
+    edited = old[:100] + old[140:]
+    assert session.send(edited).approximate_tokens
     roomy.client.generate(edited)  # Now the tree has it all, with its last window alone.
     assert not session.send([*edited, 7, 7]).spans
     session.send(edited[:400] + editor.text(5))

@@ -15,7 +15,6 @@ import torch
 from sglang.srt.environ import envs
 from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
 
-from scr.choice import CHECKPOINT_GRID
 from scr.plan import Bounds
 from scr.records import Match, Record, Snapshot
 from scr.report import State
@@ -24,6 +23,7 @@ from scr.store import SessionStore
 from scr_sglang import compat
 from scr_sglang.memory.component import Chunk, Component, Remains, Transfers
 from scr_sglang.memory.pages import PageTable, using
+from scr_sglang.memory.stock_states import StockStates
 from scr_sglang.memory.tree import find_anywhere, load
 from scr_sglang.memory.turn import Admitted, Turn
 from scr_sglang.seams import Node, Req
@@ -50,7 +50,7 @@ class States(Component):
         # A source's slot, and what unpins it.
         self._sources: dict[Admitted, tuple[torch.Tensor, Callable[[], None]]] = {}
         self._loaded: set[Admitted] = set()  # Their state is a snapshot's now, and not exact.
-        self._branching: set[Admitted] = set()  # Stock would checkpoint where they leave the tree.
+        self._stock = StockStates(tracks=pool.enable_mamba_extra_buffer)
         self._taken: dict[Admitted, list[Snapshot]] = {}
 
     def reserve_for(self, running_requests: int) -> None:
@@ -85,7 +85,7 @@ class States(Component):
                 return False
             self._sources[admitted] = slot, partial(self.tree.unlock, self.tree.lock(node))
         if req.mamba_branching_seqlen and self._pool.enable_mamba_extra_buffer:
-            self._branching.add(admitted)
+            self._stock.branching.add(admitted)
         if (req.mamba_branching_seqlen or 0) > admitted.plan.start:
             req.mamba_branching_seqlen = None  # SGLang might end a chunk there, for a checkpoint.
         return True
@@ -119,8 +119,8 @@ class States(Component):
             ends_prompt = admitted.prefilled and not req.output_ids
             if not chunk.turn.keeps or not (ends_prompt or req.extend_end in admitted.plan.stops):
                 continue
-            extra = not self._stock_adds_a_state(chunk)
-            if extra and admitted.plan.snapshot and admitted not in self._branching:
+            extra = not self._stock.adds_a_state(chunk)
+            if extra and admitted.plan.snapshot and admitted not in self._stock.branching:
                 # Stock goes on using the one that it has.
                 self.residents.used(admitted.plan.snapshot)
             if (slot := self._allocate(extra=extra)) is not None:
@@ -149,7 +149,7 @@ class States(Component):
         # Under stock no pass would end here, so the record keeps a short stretch to itself.
         if (
             self._pool.enable_mamba_extra_buffer
-            and admitted not in self._branching
+            and admitted not in self._stock.branching
             and req.extend_end - admitted.prefix_len < _WORTH_A_STATE
         ):
             return False
@@ -169,7 +169,7 @@ class States(Component):
         if not prompt_len < position == req.kv.kv_committed_len:
             return
         stock_has_one = not tracks or (req.kv.mamba_last_track_seqlen or 0) > prompt_len
-        extra = not (stock_has_one and self._stock_keeps_the_end(turn, admitted))
+        extra = not (stock_has_one and self._stock.keeps_the_end(turn, admitted))
         if (slot := self._allocate(extra=extra)) is None:
             return
         live = req.kv.mamba_pool_idx.view(1)
@@ -185,11 +185,11 @@ class States(Component):
         """The tree ends at its last state, so a snapshot needs the entries after that."""
         remains.snapshots = [s for s in self._taken.get(admitted, ()) if s.held]
         remains.private |= bool(remains.snapshots)
-        remains.spare |= not self._stock_keeps_the_end(turn, admitted)
+        remains.spare |= not self._stock.keeps_the_end(turn, admitted)
 
     def released(self, admitted: Admitted) -> None:
         self._loaded.discard(admitted)
-        self._branching.discard(admitted)
+        self._stock.branching.discard(admitted)
         for snapshot in self._taken.pop(admitted, ()):
             if not snapshot.records:
                 self.store.drop(snapshot)
@@ -219,40 +219,12 @@ class States(Component):
             return
         chooser = self.tree.components[ComponentType.MAMBA]
         position, index = chooser._select_finished_checkpoint(req, req.owned_kv_len()) or (0, 0)
-        extra = not self._stock_keeps_the_end(turn, admitted)
+        extra = not self._stock.keeps_the_end(turn, admitted)
         # A prefill with spans names a position too, but has written no state.
         if position > admitted.prefill_end and (slot := self._allocate(extra=extra)) is not None:
             tracked = req.kv.mamba_ping_pong_track_buffer[index].view(1).clone()
             self._pool.set_mamba_ping_pong_slot(req, index, slot[0])
             self._add(admitted, "checkpoint", position, tracked, extra=extra)
-
-    def _stock_keeps_the_end(self, turn: Turn, admitted: Admitted) -> bool:
-        """Whether a request's snapshots take the place of anything that stock would hold."""
-        if admitted.lease is None or turn.session is None:
-            return False  # Without spans, the request has the tree's checkpoints.
-        if admitted not in self._branching:
-            return True
-        # Stock keeps nothing after a new branch. But a superseded record can make way.
-        match = admitted.lease.match
-        return (
-            match.continues
-            and match.record.exact_len < match.record.length
-            and not turn.session.returns
-        )
-
-    def _stock_adds_a_state(self, chunk: Chunk) -> bool:
-        """It does not after an append that stays short of the next point on its grid."""
-        source, match = chunk.admitted.plan.snapshot, chunk.admitted.match
-        if (
-            source is None
-            or match is None
-            or not self._stock_keeps_the_end(chunk.turn, chunk.admitted)
-        ):
-            return False
-        edited = chunk.admitted.plan.spans[-1].end > match.common
-        crosses = chunk.req.extend_end // CHECKPOINT_GRID > source.position // CHECKPOINT_GRID
-        tracks = self._pool.enable_mamba_extra_buffer
-        return edited or crosses or source.extra or not tracks or bool(chunk.turn.withheld)
 
     def _write(self, snapshots: Sequence[Snapshot], *slots: torch.Tensor) -> None:
         self.copy(*slots)
