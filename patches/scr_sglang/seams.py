@@ -80,6 +80,7 @@ class Adder(Protocol):
     """`PrefillAdder`: the budgets of the batch that is being filled."""
 
     can_run_list: list[Req]
+    running_batch: Batch
     new_chunked_req: Req | None
     page_size: int
     rem_total_tokens: int

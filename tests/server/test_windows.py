@@ -96,6 +96,18 @@ def test_a_span_is_cut_back_to_a_window_that_is_held(tight, editor):
     assert session.send(session.tokens + editor.text(20)).computed_tokens <= 36
 
 
+@pytest.mark.parametrize("fields", [{}, {"session_id": "nearly"}], ids=["no id", "a session"])
+def test_new_text_that_nearly_fills_the_window_pool(tight, editor, monkeypatch, fields):
+    """It would fit the pool, but not beside its prefix's window. Stock waits for ever."""
+    monkeypatch.setattr(tight.client.http, "timeout", 60)
+    for length in (900, 960, 1010):
+        tight.client.flush()
+        start = editor.text(200)
+        tight.client.generate(start, **fields)
+        reply = tight.assert_exact(start + editor.text(length), **fields)
+        assert reply.report.prefix_tokens >= 192
+
+
 def test_the_spare_goes_before_other_users_windows(tight, editor):
     tight.client.flush()
     others = [editor.text(200) for _ in range(2)]

@@ -24,6 +24,8 @@ from scr_sglang.ticket import REPORT_KEY
 def add_one_req(original: Callable[..., Any], adder: Adder, req: Req, *args: Any, **kw: Any) -> Any:
     add = partial(original, adder, req, *args, **kw)
     turn, cache = turn_of(req), cache_of(adder)
+    if cache.windows is not None and not kw["has_chunked_req"]:
+        add = partial(_cut_if_alone, adder, req, add)
     next_batch = type(adder.budget_state()).OTHER
     others = [t.admitted for r in adder.can_run_list if (t := turn_of(r)) and t.admitted]
     if _shuns_gaps(adder, req) and any(each.plan.spans for each in others):
@@ -86,6 +88,21 @@ def _add(adder: Adder, req: Req, turn: Turn, admitted: Admitted, add: Callable[[
     if not admitted.prefilled:
         adder.new_chunked_req = req
     return adder.budget_state()
+
+
+def _cut_if_alone(adder: Adder, req: Req, add: Callable[[], Any]) -> Any:
+    """Try a shorter chunk if the window pool refuses a request that has no one to wait for.
+
+    SGLang cuts only what exceeds the whole pool, though the request's prefix locks a part of it.
+    """
+    result, chunk = add(), adder.rem_chunk_tokens
+    alone = not (adder.can_run_list or adder.running_batch.reqs)
+    if alone and result is type(result).NO_TOKEN and 0 < (room := _room(adder, req)) < (chunk or 0):
+        adder.rem_chunk_tokens = room
+        result = add()
+        if not _is_in(adder, req):
+            adder.rem_chunk_tokens = chunk
+    return result
 
 
 def _charge_gaps(
