@@ -108,6 +108,21 @@ def test_new_text_that_nearly_fills_the_window_pool(tight, editor, monkeypatch, 
         assert reply.report.prefix_tokens >= 192
 
 
+@pytest.mark.parametrize("held", [400, 680, 760, 840])
+def test_sources_that_nearly_fill_the_window_pool(tight, editor, monkeypatch, held):
+    """Between chunks the request also holds its own window, and the tree's before its spans."""
+    monkeypatch.setattr(tight.client.http, "timeout", 60)
+    tight.client.flush()
+    session, old = tight.session(), editor.text(held)
+    session.send(old, 1)
+    new, before = editor.text(200), tight.server.output().count("Prefill batch")
+    for start in range(0, held, 120):
+        new += old[start : start + 120] + editor.text(10)
+    report = session.send(new, 1, scr={"repair_tokens": 0, "mention_tokens": 0})
+    assert report.spans or held > 400
+    assert tight.server.output().count("Prefill batch") - before <= len(new) // WINDOW + 2
+
+
 def test_the_spare_goes_before_other_users_windows(tight, editor):
     tight.client.flush()
     others = [editor.text(200) for _ in range(2)]

@@ -128,6 +128,10 @@ class Component(ABC):
         """How many positions the request's next chunk may have, spans included."""
         return NOWHERE
 
+    def fits_in_chunks(self, adder: Adder, req: Req) -> bool:
+        """Whether what it has pinned leaves room for all that stays between its chunks."""
+        return True
+
     def chunk_admitted(self, req: Req, admitted: Admitted) -> None:
         """`[req.prefix_len, req.extend_end)` is in the next batch."""
         return

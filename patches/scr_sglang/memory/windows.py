@@ -106,11 +106,12 @@ class Windows(Component):
 
         Only as many as stock's chunk would take may push out what the tree holds.
         """
-        lock = self.tree.lock(req.last_node)
-        left = compat.window_budget(adder) - self.size - 3 * self.unit
-        unclaimed = left - self.tree.tree_core.component_evictable_size(ComponentType.SWA)
-        self.tree.unlock(lock)
+        left, unclaimed = self._left(adder, req)
         return min(left, max(unclaimed, adder.rem_chunk_tokens or left)) // self.unit * self.unit
+
+    def fits_in_chunks(self, adder: Adder, req: Req) -> bool:
+        """The tree will lock a window before the first span. Another is the least for a chunk."""
+        return self._left(adder, req)[0] >= 2 * self.size
 
     def stage(self, chunks: Sequence[Chunk], transfers: Transfers) -> None:
         parts = []
@@ -158,6 +159,14 @@ class Windows(Component):
 
     def tree_age(self, leaf: Node | None) -> int:
         return self.uses.oldest(self.tree_size())
+
+    def _left(self, adder: Adder, req: Req) -> tuple[int, int]:
+        """The slots beside the request's own window, with and without evicting the tree's."""
+        lock = self.tree.lock(req.last_node)
+        left = compat.window_budget(adder) - self.size - 3 * self.unit
+        unclaimed = left - self.tree.tree_core.component_evictable_size(ComponentType.SWA)
+        self.tree.unlock(lock)
+        return left, unclaimed
 
     def _open(self, req: Req, admitted: Admitted) -> _Row:
         own, match, lease = req.kv.cache_protected_len, admitted.match, admitted.lease

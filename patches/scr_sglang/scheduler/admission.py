@@ -114,7 +114,9 @@ def _charge_gaps(
     start, end = req.prefix_len, len(req.full_untruncated_fill_ids)
     chunk, inputs, limit = adder.rem_chunk_tokens, adder.rem_input_tokens, adder.chunked_req_limit
 
-    pause, room = _next_pause(adder, req, admitted), max(_room(adder, req), adder.page_size)
+    pause = _next_pause(adder, req, admitted)
+    # SGLang itself cuts a later chunk to what is free.
+    room = max(_room(adder, req), adder.ceil_paged_tokens(admitted.window or 1))
     stop = end if chunk is None else reach(plan.spans, start, end, min(chunk, limit or chunk))
     credit = total_length(spans_within(plan.spans, start, min(stop, pause))) if lend else 0
     credit = adder.ceil_paged_tokens(credit) if stop == end else credit - credit % adder.page_size
@@ -175,7 +177,10 @@ def _room(adder: Adder, req: Req) -> int:
 
 def _has_room(adder: Adder, req: Req) -> bool:
     """For a chunk now, and so for each later one once other requests have ended."""
-    return _fits_whole(adder, req) if adder.rem_chunk_tokens is None else _room(adder, req) > 0
+    if _fits_whole(adder, req):
+        return True
+    pools = cache_of(adder).pools
+    return adder.rem_chunk_tokens is not None and all(p.fits_in_chunks(adder, req) for p in pools)
 
 
 def _fits_whole(adder: Adder, req: Req) -> bool:
