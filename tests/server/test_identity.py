@@ -163,7 +163,8 @@ def test_a_tool_call_of_this_server_proves_a_conversation(server, stream):
         {"type": "function", "function": {"name": "ls", "parameters": parameters, "strict": True}}
     ]
     forced = {"tools": tools, "tool_choice": {"type": "function", "function": {"name": "ls"}}}
-    forced |= {"parallel_tool_calls": False, "temperature": 0, "logit_bias": {"2": 100}}
+    # Favour the end token and "}", or a random model may fill the arguments with whitespace.
+    forced |= {"parallel_tool_calls": False, "temperature": 0, "logit_bias": {"2": 100, "109": 50}}
     (old, edited), route = texts(), "/v1/chat/completions"
     body = body_for(route, old, "any") | forced | {"max_tokens": 150, "stream": stream, "user": "a"}
     response = server.client.http.post(route, json=body)

@@ -13,7 +13,6 @@ from scrbench.client import Client
 pytestmark = pytest.mark.ranks
 
 
-@pytest.mark.release
 def test_data_parallel(lab, editor):
     with lab.serve("--dp-size", 2) as running:
         # An odd number, so that round robin would send each second turn astray.
@@ -32,10 +31,11 @@ def test_dp_attention(lab):
     """One rank splices while the other idles, decodes or splices too."""
     with lab.serve("--tp-size", 2, "--attn-dp-size", 2, model=lab.model("qwen3")) as running:
         running.run_chain(3, size=300)
-        replies = running.run_chains(6, 3, 300, new_tokens=6)
+        replies = running.run_chains(6, 3, 300, new_tokens=6, name="user")  # Ids pick the ranks.
         assert {reply.meta["dp_rank"] for reply in replies if reply.report.spans} == {0, 1}
 
 
+@pytest.mark.slow
 def test_several_tokenizer_workers(lab, editor):
     env = {"SGLANG_UVICORN_WORKER_HEALTHCHECK_TIMEOUT": "300"}  # Other tests keep the cores busy.
     with lab.serve("--tokenizer-worker-num", 2, env=env) as running:

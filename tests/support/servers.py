@@ -120,7 +120,7 @@ class Running:
         assert sum(bool(report.spans) for report in reports) >= turns // 2
         return reports
 
-    def run_chains(self, sessions, turns, size, new_tokens=4):
+    def run_chains(self, sessions, turns, size, new_tokens=4, name=None):
         """Several such sessions at once, which need not reuse. Returns the edits' replies."""
 
         def talk(seed, session):
@@ -131,7 +131,9 @@ class Running:
                 replies.append(session.reply)
             return replies
 
-        started = [self.session() for _ in range(sessions)]  # Threads cannot load a model at once.
+        name = name or uuid.uuid4().hex
+        # Threads cannot load a model at once.
+        started = [self.session(session_id=f"{name} {index}") for index in range(sessions)]
         with ThreadPoolExecutor(sessions) as pool:
             return [reply for own in pool.map(talk, range(sessions), started) for reply in own]
 
