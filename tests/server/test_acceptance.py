@@ -19,6 +19,7 @@ def verdicts(tmp_path, **env):
 
 
 @pytest.mark.skipif(acceptance.GPU, reason="with a GPU it runs at full size")
+@pytest.mark.slow
 def test_it_passes_and_can_fail(lab, tmp_path, monkeypatch):
     status, rows = verdicts(tmp_path)
     assert status == 0

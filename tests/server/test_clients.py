@@ -178,6 +178,7 @@ def test_scr_vs_prefix(benchmark, tmp_path):
 
 @pytest.mark.cpu_only
 @pytest.mark.parametrize("shape", shapes.SHAPES)
+@pytest.mark.slow
 def test_a_shape_with_fewer_and_narrower_layers(lab, editor, tmp_path, shape):
     small = {"num_hidden_layers": 4, "hidden_size": 64, "intermediate_size": 64}
     flags = [*shapes.FLAGS, "--json-model-override-args", json.dumps(small)]

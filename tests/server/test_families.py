@@ -7,7 +7,11 @@ from support.servers import FIXED_REPAIR
 @pytest.mark.parametrize(
     "family",
     [
-        *("llama3", "yarn", "qwen2", "qwen3", "mistral", "qwen3_5_moe", "qwen3_next"),
+        *("yarn", "qwen3", "qwen3_5_moe"),
+        *(
+            pytest.param(name, marks=pytest.mark.slow)
+            for name in ("llama3", "qwen2", "mistral", "qwen3_next")
+        ),
         pytest.param("deepseek_v3", marks=pytest.mark.release),
     ],
 )
@@ -22,6 +26,7 @@ def test_gemma3_has_a_base_per_layer(lab):
 
 
 @pytest.mark.cpu_only
+@pytest.mark.slow
 def test_latent_attention_through_sglangs_triton_backend(lab):
     flags = ["--attention-backend", "triton", "--max-running-requests", 2, "--skip-server-warmup"]
     flags += ["--scr-repair-tokens", 4, "--scr-min-span-tokens", 8, "--scr-tail-tokens", 2]

@@ -17,8 +17,8 @@ def serve(lab, backend, page_size, family):
     ("backend", "page_size", "class_name"),
     [
         ("fa3", 1, "FlashAttentionBackend"),
-        ("flashinfer", 1, "FlashInferMLAAttnBackend"),
-        pytest.param("trtllm_mla", 64, "TRTLLMMLABackend", marks=pytest.mark.release),
+        pytest.param("flashinfer", 1, "FlashInferMLAAttnBackend", marks=pytest.mark.slow),
+        ("trtllm_mla", 64, "TRTLLMMLABackend"),
     ],
 )
 def test_latent_attention(lab, editor, backend, page_size, class_name):

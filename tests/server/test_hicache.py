@@ -112,6 +112,7 @@ def test_sessions_that_need_four_times_the_pool(server):
     assert computed(sorted(one_by_one, key=lambda pair: pair[1])) <= 1.1 * computed(one_by_one)
 
 
+@pytest.mark.slow
 def test_a_hybrid_with_mtp_hicache_and_an_fp8_cache(lab, editor, tmp_path):
     model, flags = drafts.build("NEXTN", lab.model("qwen3_5"), tmp_path)
     flags += [*HICACHE, "--kv-cache-dtype", "fp8_e4m3"]

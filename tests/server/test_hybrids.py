@@ -154,7 +154,8 @@ def test_all_samples_continue_from_the_reported_state(hybrid, editor):
     assert session.send(session.tokens + editor.text(5)).computed_tokens <= 8
 
 
-@pytest.mark.parametrize("policy", ["recompute", pytest.param("reuse", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("policy", ["recompute", "reuse"])
 def test_a_real_trace(lab, traces, policy):
     flags = ["--scr-hybrid-prefix", policy, "--max-total-tokens", 32768]
     with lab.serve(*flags, model=lab.model("qwen3_5")) as hybrid:
@@ -198,7 +199,6 @@ def test_a_request_that_is_retracted_again_and_again(lab):
         assert any(reply.meta["num_retractions"] > 1 and reply.report.spans for reply in replies)
 
 
-@pytest.mark.release
 def test_an_exhausted_state_pool(lab):
     flags = ["--max-mamba-cache-size", 15, "--scr-pool-fraction", 1]
     with lab.serve(*flags, model=lab.model("qwen3_5"), env=RETRACT_OFTEN) as running:

@@ -168,6 +168,7 @@ def test_replay_counts_images_as_the_server_does(server, editor, tmp_path):
     assert last["scr"]["spans"][-1] == last["live"]["spans"][-1]
 
 
+@pytest.mark.slow
 def test_with_mtp_chunks_and_retraction(lab, editor, image, tmp_path):
     text, flags = drafts.build("NEXTN", lab.model("qwen3_5"), tmp_path)
     weights = (model := tiny.add_vision(text, tmp_path / "vision")) / "model.safetensors"

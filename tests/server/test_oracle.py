@@ -28,8 +28,8 @@ def test_the_comparison_can_fail(tiny, editor):
     [
         "--page-size 1 --chunked-prefill-size 64",
         pytest.param("--page-size 16 --chunked-prefill-size 64", marks=pytest.mark.release),
-        "--page-size 64 --chunked-prefill-size 64",
-        pytest.param("--page-size 128", marks=pytest.mark.release),
+        pytest.param("--page-size 64 --chunked-prefill-size 64", marks=pytest.mark.slow),
+        "--page-size 128",
         pytest.param(
             "--page-size 16 --chunked-prefill-size -1 --disable-overlap-schedule",
             marks=pytest.mark.release,

@@ -15,9 +15,9 @@ SETUPS = [  # The algorithm, the target, the branches of a draft, and flags.
     pytest.param(
         ("EAGLE3", "llama", 1, "--page-size 16 --chunked-prefill-size 128"), marks=release
     ),
-    pytest.param(("EAGLE", "llama", 2, "")),
-    pytest.param(("NGRAM", "llama", 2, ""), marks=slow),
-    pytest.param(("NGRAM", "qwen3_5", 2, "")),
+    pytest.param(("EAGLE", "llama", 2, ""), marks=slow),
+    pytest.param(("NGRAM", "llama", 2, "")),
+    pytest.param(("NGRAM", "qwen3_5", 2, ""), marks=slow),
 ]
 
 

@@ -24,7 +24,9 @@ def test_each_kind_is_within_its_limit(lab, model):
     [
         ("llama", "--max-total-tokens 4096"),
         pytest.param("llama", "--max-total-tokens 65536 --page-size 16", marks=pytest.mark.slow),
-        ("qwen3_5", "--max-total-tokens 8192 --max-mamba-cache-size 20"),
+        pytest.param(
+            "qwen3_5", "--max-total-tokens 8192 --max-mamba-cache-size 20", marks=pytest.mark.slow
+        ),
     ],
 )
 def test_random_traffic_in_tight_and_roomy_pools(lab, family, flags):

@@ -160,7 +160,8 @@ def test_window_entries_park_with_their_session(lab, editor):
         assert not any(running.client.usage().values())
 
 
-@pytest.mark.parametrize("family", ["gpt_oss", pytest.param("gemma4", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["gpt_oss", "gemma4"])
 def test_through_sglangs_triton_backend(lab, editor, monkeypatch, family):
     """That backend decodes with a window one key short of its prefill's. So does the oracle."""
     flags = ["--attention-backend", "triton", "--max-running-requests", 2, "--skip-server-warmup"]
@@ -187,7 +188,8 @@ def test_the_self_check_covers_the_window_pool(lab, fault, finding):
         pass
 
 
-@pytest.mark.parametrize("ratio", [0.8, pytest.param(0.1, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("ratio", [0.8, 0.1])
 def test_random_traffic_costs_no_more_than_stock(lab, ratio):
     flags = ["--max-total-tokens", 8192, "--swa-full-tokens-ratio", ratio]
     with lab.serve(*flags, "--max-running-requests", 2, model=lab.model("gpt_oss")) as running:
