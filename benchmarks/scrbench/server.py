@@ -1,6 +1,7 @@
 """Start a server on loopback, and stop it with all its children."""
 
 import os
+import random
 import signal
 import socket
 import subprocess
@@ -67,9 +68,12 @@ def command(*words: str) -> Spawn:
 
 
 def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
+    """Below the ports that the kernel hands out, which may be taken before a server binds."""
+    for port in random.SystemRandom().sample(range(10_000, 20_000), 100):
+        with suppress(OSError), socket.socket() as probe:
+            probe.bind(("127.0.0.1", port))
+            return port
+    raise StartError("No port from 10000 to 19999 was free.")
 
 
 @contextmanager
