@@ -135,6 +135,23 @@ def test_content_that_is_not_text_is_counted_in_a_warning(run):
     ]
 
 
+@pytest.mark.parametrize("name", ["Claude Code", "Codex", "pi"])
+def test_a_respelt_line_of_a_session_file_is_harmless_or_named(run, name):
+    log = list(LOGS[name](CONVERSATION[name == "pi" :]))
+    clean = run(log)
+    assert not any("left out" in warning for warning in clean["warnings"])
+    for index, line in enumerate(log):
+        respelt = line["type"].upper()
+        changed = [*log[:index], line | {"type": respelt}, *log[index + 1 :]]
+        if respelt == "SESSION":  # pi's header is known by its type alone.
+            with pytest.raises(SystemExit, match="line 1: a request needs"):
+                run(changed)
+        else:
+            result = run(changed)
+            named = any(f"content of type '{respelt}'" in each for each in result["warnings"])
+            assert named or counts(result) == counts(clean), line
+
+
 def test_compaction_in_session_files(run):
     summary, more = "So far: two files.", [USER, CONVERSATION[-1]]
     compacted = [{**USER, "content": summary}, *CONVERSATION[5:], *more]

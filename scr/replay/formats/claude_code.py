@@ -72,6 +72,8 @@ class ClaudeCode(Reader):
                 self._notes.add(NO_PREAMBLE)
             answer.link.messages[0]["content"] += _blocks(message)
             links[value["uuid"]] = answer.results
+        elif value["type"] != "assistant" and (message or "attachment" in value):
+            self._notes.left_out(value["type"])
 
     def _attached(self, value: Json, session: str) -> list[Json]:
         """Newer releases store the text that the model saw, and the system prompt."""

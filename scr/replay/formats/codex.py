@@ -10,6 +10,16 @@ from scr.replay.formats.chat import Chat
 from scr.replay.formats.reader import Reader
 from scr.replay.formats.transcript import NO_PREAMBLE
 
+_CONTENT = {
+    "base_instructions",
+    "call_id",
+    "content",
+    "instructions",
+    "message",
+    "replacement_history",
+    "summary",
+}
+
 
 class Codex(Reader):
     name = "Codex session"
@@ -51,6 +61,8 @@ class Codex(Reader):
             for _ in takewhile(lambda _: items, range(payload["num_turns"])):
                 while items and items.pop().get("role") != "user":
                     pass
+        elif kind != "event_msg" and payload.keys() & _CONTENT:  # Events repeat the items.
+            self._notes.left_out(kind)
 
     def finish(self) -> Iterator[Entry]:
         output, self._output = self._output, []

@@ -48,7 +48,12 @@ class Pi(Reader):
                 self._notes.add(NO_PREAMBLE)
                 fields = {"session_id": self._session, "model": message.get("model")}
                 reply = self._chat([message]).messages[0]
-                yield self._bodies.entry(self._chat(history(parent)), fields, reply)
+                if (chat := self._chat(history(parent))).messages:
+                    yield self._bodies.entry(chat, fields, reply)
+                else:
+                    self._notes.add("left out a reply that no message precedes")
+        elif value.keys() & {"message", "summary", "content"}:
+            self._notes.left_out(value["type"])
 
     def _chat(self, messages: list[Json]) -> Chat:
         chat = Chat(self._notes)
