@@ -15,4 +15,4 @@ if not r.startswith('sglang')), sep='\n')" > /tmp/requirements.txt \
 
 EXPOSE 30000
 # SGLang's flags may follow; the first word may be the model.
-ENTRYPOINT ["sh", "-c", "exec scr serve \"$@\" --host 0.0.0.0", "scr"]
+ENTRYPOINT ["scr", "serve", "--scr-default-host", "0.0.0.0"]

@@ -22,7 +22,6 @@ from rich.table import Table
 
 from scr.agent import POLICIES, Agent, AgentError, Endpoint, Run, Sandbox, Step
 from scr.config import DEFAULT_MODEL, InvalidInputError
-from scr.flops import FlopModel
 from scr.report import Report
 from scrbench import ledger, results, server
 from scrbench.client import Client, RequestError
@@ -30,7 +29,7 @@ from scrbench.client import Client, RequestError
 
 def play(args: argparse.Namespace, url: str, policy: str, reuse: bool) -> dict[str, Any]:
     task = ledger.Ledger.seeded(args.seed, args.batches, args.updates)
-    flops = FlopModel(**Client(url).info()["scr"]["flops"])
+    flops = Client(url).flop_model()
     remote, salt = Endpoint(f"{url}/v1"), uuid.uuid4().hex
     steps: list[Step] = []
 
@@ -65,7 +64,7 @@ def play(args: argparse.Namespace, url: str, policy: str, reuse: bool) -> dict[s
         "largest_request": max(report.prompt_tokens for report in reports),
         "overflows": sum(name.startswith("overflow") for name in archive),
         "computed_tokens": sum(report.computed_tokens for report in reports),
-        "modelled_flops": sum(map(flops.of_turn, reports, generated)),
+        "modelled_flops": flops and sum(map(flops.of_turn, reports, generated)),
         "request_seconds": round(sum(step.seconds for step in steps), 1),
         "seconds": round(seconds, 1),
     }
@@ -101,7 +100,8 @@ def main() -> None:
     replies = "the model's" if args.live else "scripted"
     table = Table(*(name.replace("_", "\n") for name in rows[0]), box=box.SIMPLE_HEAD)
     for row in rows:
-        shown = {**row, "modelled_flops": f"{row['modelled_flops']:.3g}"}
+        flops = row["modelled_flops"]
+        shown = {**row, "modelled_flops": f"{flops:.3g}" if flops else "-"}
         table.add_row(*map(str, shown.values()))
     Console(width=130).print(f"Replies are {replies}; there are three questions.", table)
     results.write(args.out, hardware=results.hardware(), replies=replies, results=rows)

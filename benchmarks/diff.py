@@ -15,6 +15,7 @@ from scr.diff import find_runs
 from scr.plan import Bounds, Plan, make_plan
 from scr.records import Record, compare
 from scr.replay.render import Renderer
+from scr.short_runs import with_short_runs
 from scr.slots import NO_PAGES
 from scr.spans import Tokens, total_length
 from scrbench.results import hardware
@@ -53,7 +54,7 @@ def plan_seconds(old: Tokens) -> tuple[float, float]:
     new, record = edited(old), Record.fresh(old, len(old), len(old), NO_PAGES)
 
     def run() -> Plan:
-        match = compare(record, new, MIN_RUN)
+        match = with_short_runs(compare(record, new, MIN_RUN), Settings())
         return make_plan(
             match, Bounds(len(new), match.common, len(new) - 1, len(old), 9), Settings()
         )

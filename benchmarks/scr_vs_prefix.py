@@ -18,7 +18,6 @@ from rich.progress import Progress
 from transformers import AutoConfig
 
 from scr.config import DEFAULT_MODEL, InvalidInputError
-from scr.flops import FlopModel
 from scrbench import arms, comparison, results, server, shapes, workloads
 from scrbench.client import Client, RequestError
 
@@ -122,7 +121,7 @@ def measure(args: argparse.Namespace, stack: ExitStack, console: Console) -> com
     for arm in lineup:  # So that no arm pays for the first use of a kernel.
         arm.run(workloads.synthetic("reference", 1 / 256, 1)[0].scripts(0), 2, 1)
 
-    flops, summary = FlopModel(**info["scr"]["flops"]), {}
+    flops, summary = client.flop_model(), {}
     with Progress(console=console, transient=True, refresh_per_second=0.5) as progress:
         task = progress.add_task("", total=len(chosen) * args.repeats * len(lineup))
         for workload in chosen:

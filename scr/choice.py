@@ -7,14 +7,15 @@ from dataclasses import dataclass
 from scr.config import Settings
 from scr.diff import common_prefix
 from scr.images import Images
+from scr.lookup import Records
 from scr.plan import NOWHERE, TAKEN_BACK_TOKENS, Bounds, Plan, make_plan, resume_plan, shortest_run
 from scr.records import Match, Record, compare
 from scr.report import Reason
+from scr.short_runs import with_short_runs
 from scr.spans import Tokens, total_length
 
 _NEAR_TIE = 32  # Tokens that are worth computing to stay exact, and again to move nothing.
 _LITTLE_TOKENS = 256
-CHECKPOINT_GRID = 64  # SGLang's, for a hybrid's exact states.
 _MAX_TRAILER_TOKENS = 2048
 
 
@@ -41,7 +42,8 @@ def choose(
         if record.length < score[0] or _good_enough(best, record, prompt):
             continue
         if record not in known:
-            known[record] = compare(record, prompt, shortest_run(settings), images)
+            match = compare(record, prompt, shortest_run(settings), images)
+            known[record] = with_short_runs(match, settings)
         matches.append(match := known[record])
         bounds = bounds_of(match)
         plan = (resume_plan if resuming else make_plan)(match, bounds, settings)
@@ -56,6 +58,14 @@ def choose(
         return best
     stops = _stops(matches, best.plan, best.bounds)
     return dataclasses.replace(best, plan=dataclasses.replace(best.plan, stops=stops))
+
+
+def with_cause(choice: Choice, records: Records, prompt: Tokens) -> Choice:
+    """Give the reason `evicted` to a prompt that found nothing because its record was dropped."""
+    found_nothing = choice.plan.reason in (Reason.FIRST_TURN, Reason.NO_SURVIVING_SPAN)
+    if not (found_nothing and records.lost_the_source_of(prompt)):
+        return choice
+    return dataclasses.replace(choice, plan=dataclasses.replace(choice.plan, reason=Reason.EVICTED))
 
 
 def _good_enough(best: Choice, other: Record, prompt: Tokens) -> bool:
@@ -79,7 +89,7 @@ def _stops(matches: Sequence[Match], plan: Plan, bounds: Bounds) -> tuple[int, .
     wanted = [match.reach.end] if plan.spans else []
     if dropped <= _MAX_TRAILER_TOKENS:
         wanted.append(bounds.prompt_len - dropped - TAKEN_BACK_TOKENS)
-    grid = 1 if plan.spans else CHECKPOINT_GRID
+    grid = 1 if plan.spans else bounds.checkpoint_grid
     stops = [plan.spans[-1].end if plan.spans else bounds.prefix_len]
     for stop in sorted(position // grid * grid for position in wanted):
         if stops[-1] + _NEAR_TIE <= stop < min(bounds.limit, bounds.prompt_len - TAKEN_BACK_TOKENS):

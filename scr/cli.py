@@ -37,6 +37,12 @@ def serve_parser() -> argparse.ArgumentParser:
         action="store_true",
         help="serve with SGLang's ordinary prefix cache, as a baseline",
     )
+    parser.add_argument(
+        "--scr-default-host",
+        dest="default_host",
+        metavar="ADDRESS",
+        help="listen here unless --host or the --config file names another address",
+    )
     return parser
 
 

@@ -2,17 +2,51 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
+
+from pydantic import BaseModel, PositiveInt, ValidationError
 
 from scr.report import Report
 from scr.spans import Gap, gaps_within
 
 
-def linear_layers(config: Mapping[str, Any]) -> int:
-    if kinds := config.get("layer_types"):
-        return int(kinds.count("linear_attention"))
-    layers = config["num_hidden_layers"]
-    return int(layers - layers // (config.get("full_attention_interval") or 1))
+class _Shape(BaseModel):
+    """The fields of a Transformers text config that the FLOP model reads."""
+
+    hidden_size: int
+    num_hidden_layers: int
+    num_attention_heads: PositiveInt
+    num_key_value_heads: int = 0
+    head_dim: int = 0
+    attn_output_gate: bool | None = None
+    layer_types: list[Literal["full_attention", "sliding_attention", "linear_attention"]] = []
+    sliding_window: int = 0
+    full_attention_interval: int = 0
+
+    kv_lora_rank: int = 0
+    q_lora_rank: int = 0
+    qk_nope_head_dim: int = 0
+    qk_rope_head_dim: int = 0
+    v_head_dim: int = 0
+
+    linear_num_key_heads: int = 0
+    linear_key_head_dim: int = 0
+    linear_num_value_heads: int = 0
+    linear_value_head_dim: int = 0
+
+    intermediate_size: int = 0
+    num_experts_per_tok: int = 0
+    n_shared_experts: int = 0
+    moe_intermediate_size: int = 0
+    shared_expert_intermediate_size: int = 0
+    first_k_dense_replace: int = 0
+
+    @property
+    def linear_layers(self) -> int:
+        if self.layer_types:
+            return self.layer_types.count("linear_attention")
+        layers = self.num_hidden_layers
+        return layers - layers // (self.full_attention_interval or 1)
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,39 +55,44 @@ class FlopModel:
     per_pair: int  # Per query and key that attention compares.
 
     @classmethod
-    def from_config(cls, config: Mapping[str, Any]) -> "FlopModel":
-        """From a Transformers text config. MLPs are taken to be gated, and windows to be full."""
-        width, layers = config["hidden_size"], config["num_hidden_layers"]
-        heads = config["num_attention_heads"]
-        head_size = config.get("head_dim") or width // heads
-        kv_heads = config.get("num_key_value_heads") or heads
-        linear = linear_layers(config)
+    def from_config(cls, config: Mapping[str, Any]) -> "FlopModel | None":
+        """Read a Transformers text config, or return `None` if it describes other layers.
 
-        query_sized = 3 if config.get("attn_output_gate", bool(linear)) else 2
-        weights = (layers - linear) * width * head_size * (query_sized * heads + 2 * kv_heads)
+        MLPs are taken to be gated, and windows to be full.
+        """
+        given = {name: value for name, value in config.items() if value is not None}
+        try:
+            shape = _Shape.model_validate(given)
+        except ValidationError:
+            return None
+        linear = shape.linear_layers
+        if any("mamba" in name for name in given) or (linear and not shape.linear_num_key_heads):
+            return None
+
+        width, layers, heads = shape.hidden_size, shape.num_hidden_layers, shape.num_attention_heads
+        head_size, kv_heads = shape.head_dim or width // heads, shape.num_key_value_heads or heads
+        gated = bool(linear) if shape.attn_output_gate is None else shape.attn_output_gate
+        weights = (layers - linear) * width * head_size * ((2 + gated) * heads + 2 * kv_heads)
         per_pair = 4 * heads * head_size
-        if latent := config.get("kv_lora_rank"):  # As in a prefill, which expands the latent.
-            plain, rotary = config["qk_nope_head_dim"], config["qk_rope_head_dim"]
-            value, query = config["v_head_dim"], config.get("q_lora_rank")
+        if latent := shape.kv_lora_rank:  # As in a prefill, which expands the latent.
+            plain, rotary = shape.qk_nope_head_dim, shape.qk_rope_head_dim
+            value, query = shape.v_head_dim, shape.q_lora_rank
             weights = width * (latent + rotary) + heads * (latent * (plain + value) + value * width)
-            weights += heads * (plain + rotary) * (query or width) + width * (query or 0)
+            weights += heads * (plain + rotary) * (query or width) + width * query
             weights, per_pair = layers * weights, 2 * heads * (plain + rotary + value)
-        if linear:
-            keys = config["linear_num_key_heads"] * config["linear_key_head_dim"]
-            value_heads = config["linear_num_value_heads"]
-            values = value_heads * config["linear_value_head_dim"]
-            weights += linear * width * (2 * keys + 3 * values + 2 * value_heads)
+        keys = shape.linear_num_key_heads * shape.linear_key_head_dim
+        values = shape.linear_num_value_heads * shape.linear_value_head_dim
+        weights += linear * width * (2 * keys + 3 * values + 2 * shape.linear_num_value_heads)
 
-        dense = config.get("intermediate_size") or 4 * width
-        active = dense
-        if experts := config.get("num_experts_per_tok"):
-            experts += config.get("n_shared_experts") or 0
-            active = experts * (config.get("moe_intermediate_size") or dense)
-            active += config.get("shared_expert_intermediate_size") or 0
-        dense_layers = config.get("first_k_dense_replace") or 0
+        active = dense = shape.intermediate_size or 4 * width
+        if shape.num_experts_per_tok:
+            experts = shape.num_experts_per_tok + shape.n_shared_experts
+            active = experts * (shape.moe_intermediate_size or dense)
+            active += shape.shared_expert_intermediate_size
+        dense_layers = shape.first_k_dense_replace
         weights += 3 * width * (dense_layers * dense + (layers - dense_layers) * active)
-        sliding = (config.get("layer_types") or []).count("sliding_attention")
-        in_windows = sliding * per_pair * (config.get("sliding_window") or 0)
+        sliding = shape.layer_types.count("sliding_attention")
+        in_windows = sliding * per_pair * shape.sliding_window
         return cls(2 * weights + in_windows, (layers - linear - sliding) * per_pair)
 
     def of_gaps(self, gaps: Iterable[Gap]) -> float:

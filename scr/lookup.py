@@ -6,6 +6,7 @@ from itertools import islice
 from operator import attrgetter
 
 import numpy as np
+from numpy.typing import NDArray
 
 from scr.diff import Hashes, common_prefix, window_hashes
 from scr.records import Record
@@ -15,6 +16,7 @@ _NEIGHBOURS = 2  # On each side of a prompt, since the nearest may have lost its
 _SIMILAR = 3
 _SKETCHED = 256  # The newest records, among which the similar ones are sought.
 _SKETCH_SIZE, _WINDOW = 64, 16
+_MUCH = 0.25  # Of a record's text.
 _text = attrgetter("text")
 
 
@@ -23,6 +25,7 @@ class Records:
         self._sorted: list[Record] = []  # So the longest common prefix is with a neighbour.
         self._serials: dict[Record, int] = {}  # Oldest first.
         self._sketches: dict[Record, Hashes] = {}
+        self._lost: Hashes | None = None  # The sketch of the last record that a limit pushed out.
 
     def __len__(self) -> int:
         return len(self._serials)
@@ -50,6 +53,16 @@ class Records:
         self._sketches.pop(record, None)
         start = bisect.bisect_left(self._sorted, record.text, key=_text)
         del self._sorted[self._sorted.index(record, start)]
+
+    def note_loss(self, record: Record) -> None:
+        """The record is about to be dropped for lack of room."""
+        self._lost = _sketch(record.tokens)
+
+    def lost_the_source_of(self, prompt: Tokens) -> bool:
+        """Whether the session has lost all its records, or one of which `prompt` holds much."""
+        if self._lost is None:
+            return False
+        return not self._serials or bool(_shares(self._lost[None], prompt)[0] >= _MUCH)
 
     def prefix_of(self, text: bytes) -> Record | None:
         """The record that `text` repeats whole, if it is its neighbour."""
@@ -86,11 +99,17 @@ class Records:
             if record not in self._sketches:
                 self._sketches[record] = _sketch(record.tokens)
         sketches = np.stack([self._sketches[record] for record in records])
-        windows = window_hashes(prompt, _WINDOW, aligned=False)
-        windows = np.sort(np.append(windows[windows <= sketches.max()], np.uint64(0)))
-        found = windows[np.searchsorted(windows, sketches, side="right") - 1] == sketches
-        shared = found.mean(axis=1) * [record.held for record in records]
+        shared = _shares(sketches, prompt) * [record.held for record in records]
         return [records[i] for i in np.argsort(-shared, kind="stable")[:_SIMILAR] if shared[i]]
+
+
+def _shares(sketches: Hashes, prompt: Tokens) -> NDArray[np.float64]:
+    """Estimate, for each row of `sketches`, the share of its text that `prompt` holds."""
+    windows = window_hashes(prompt, _WINDOW, aligned=False)
+    windows = np.sort(np.append(windows[windows <= sketches.max()], np.uint64(0)))
+    found = windows[np.searchsorted(windows, sketches, side="right") - 1] == sketches
+    shares: NDArray[np.float64] = found.mean(axis=1)
+    return shares
 
 
 def _sketch(tokens: Tokens) -> Hashes:

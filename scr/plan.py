@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from scr import images, repair, sliding
 from scr.config import MAX_SPANS, Settings
+from scr.profile import CHECKPOINT_GRID
 from scr.records import Match, Snapshot
 from scr.report import Reason, Report
 from scr.slots import NO_PAGES
@@ -37,6 +38,7 @@ class Bounds:
     checkpoints: tuple[int, ...] = ()  # Where the tree has a state of the record's exact part.
     window: int = 0  # Of sliding-window layers that have their own pool.
     windows: tuple[Gap, ...] = ()  # The stretches of the record that this pool has.
+    checkpoint_grid: int = CHECKPOINT_GRID  # The tree takes a state only at a multiple of this.
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,7 +73,7 @@ class Plan:
 
 
 def shortest_run(settings: Settings) -> int:
-    """A surviving run shorter than this cannot give a span."""
+    """A surviving run of this many tokens gives a span even after a full repair window."""
     return settings.min_span_tokens + settings.repair_tokens + settings.span_end_tokens
 
 

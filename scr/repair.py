@@ -44,7 +44,12 @@ def windows(match: Match, settings: Settings) -> list[int]:
     sizes = [len(old) + len(new) or full for _, old, new in _changes(match)]
     wanted = [min(full // 2 + size, full) for size in sizes]
     share = min(_FULL_WINDOWS * full / max(sum(wanted), 1), 1)
-    return [max(int(share * tokens), full // 4) for tokens in wanted]
+    return [max(int(share * tokens), shortest_window(settings)) for tokens in wanted]
+
+
+def shortest_window(settings: Settings) -> int:
+    """The fewest tokens that a window gets when it is sized by its change."""
+    return settings.repair_tokens // 4
 
 
 def without_mentions(

@@ -5,7 +5,7 @@ from operator import attrgetter
 
 import numpy as np
 
-from scr.choice import Choice, choose
+from scr.choice import Choice, choose, with_cause
 from scr.config import Settings
 from scr.images import Images
 from scr.leases import Lease
@@ -86,7 +86,8 @@ class Simulation:
             return Bounds(len(prompt), prefix_len, *limits)
 
         records = records or session.records.candidates(prompt, shortest_run(settings))
-        return choose(records, prompt, bounds, settings, {}, images=images)
+        choice = choose(records, prompt, bounds, settings, {}, images=images)
+        return with_cause(choice, session.records, prompt)
 
     def keep(
         self,

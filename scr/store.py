@@ -166,7 +166,9 @@ class SessionStore:
         for pool in (*self._pools.values(), *(host.copies for host in self._hosts.values())):
             pool.trim(self._settings.pool_fraction)
         while self.tokens > self._settings.max_record_tokens:
-            self.forget(self.pages.oldest_spare() or next(iter(self._owners)))
+            record = self.pages.oldest_spare() or next(iter(self._owners))
+            self._owners[record].records.note_loss(record)
+            self.forget(record)
 
     def heal(self, record: Record, end: int) -> None:
         """The tree takes over the record's first `end` tokens, a whole number of pages."""

@@ -10,6 +10,7 @@ import httpx
 import orjson
 from prometheus_client.parser import text_string_to_metric_families
 
+from scr.flops import FlopModel
 from scr.report import Report
 from scrbench import screens
 
@@ -50,6 +51,11 @@ class Client:
 
     def info(self) -> Any:
         return _checked(self.http.get("/server_info")).json()
+
+    def flop_model(self) -> FlopModel | None:
+        """The server's, if it has one for its model."""
+        fields = self.info()["scr"]["flops"]
+        return FlopModel(**fields) if fields else None
 
     def usage(self) -> dict[str, int]:
         """Sessions and their slots, over all replicas."""

@@ -19,14 +19,14 @@ Results = dict[str, dict[str, dict[str, Any]]]  # By workload, then by arm.
 _COLOURS = {"prefix cache": "#8c8c8c", "SCR": "#0b6fb8", "floor": "#9ecae1", "llama.cpp": "#e08a1e"}
 
 
-def summarise(runs: list[Run], flops: FlopModel) -> dict[str, Any]:
+def summarise(runs: list[Run], flops: FlopModel | None) -> dict[str, Any]:
     """Each figure is a total or a mean within a repetition, with its spread over them."""
     rounds = [[reply for replies in run.replies for reply in replies] for run in runs]
     reports = [[reply.report for reply in replies] for replies in rounds]
     return {
         "prompt_tokens": spread([sum(r.prompt_tokens for r in own) for own in reports]),
         "computed_tokens": spread([sum(r.computed_tokens for r in own) for own in reports]),
-        "modelled_flops": spread([sum(map(flops.of_turn, own)) for own in reports]),
+        "modelled_flops": flops and spread([sum(map(flops.of_turn, own)) for own in reports]),
         "first_token_seconds": spread(
             [statistics.mean(reply.first_token_seconds for reply in own) for own in rounds]
         ),
@@ -50,7 +50,7 @@ def table(results: Results) -> Table:
                 "" if index else workload,
                 arm,
                 show(row["computed_tokens"]),
-                f"{row['modelled_flops']['median'] / 1e12:,.3f}",
+                f"{flops['median'] / 1e12:,.3f}" if (flops := row["modelled_flops"]) else "-",
                 show(row["first_token_seconds"], 1000),
                 show(row["requests_per_second"], digits=2),
             )

@@ -110,6 +110,26 @@ FAMILIES: dict[str, dict[str, Any]] = {
     "qwen3_5_vision": {"model_type": "qwen3_5_text", **_QWEN3_5},
     "qwen3_5_moe": {"model_type": "qwen3_5_moe_text", **_QWEN3_5, **_EXPERTS},
     "qwen3_next": {"model_type": "qwen3_next", **_HYBRID, **_EXPERTS},
+    "minimax_m2": {
+        "model_type": "minimax_m2",
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+        "rotary_dim": 32,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5},
+    },
+    "ministral3": {  # As Devstral Small 2, whose queries grow with their position.
+        "model_type": "ministral3",
+        "rope_parameters": {
+            **_YARN,
+            "original_max_position_embeddings": 128,
+            "factor": 256.0,
+            "llama_4_scaling_beta": 0.1,
+            "mscale": 1.0,
+            "mscale_all_dim": 1.0,
+        },
+    },
+    "smollm3": {"model_type": "smollm3", "num_hidden_layers": 4, "no_rope_layers": [1, 0, 1, 0]},
+    "cohere": {"model_type": "cohere", "logit_scale": 1.0, "tie_word_embeddings": True},
     "gpt2": {"model_type": "gpt2", "num_key_value_heads": 4, "head_dim": 16, "n_inner": 128},
 }
 _WITH_VISION = {"qwen3_5_vision": vision.qwen, "gemma4": vision.gemma}

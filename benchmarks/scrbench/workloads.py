@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from scr.config import InvalidInputError
-from scr.replay import pictures
+from scr.profile import Profile
 from scr.replay.log import read_log
 from scr.replay.render import Renderer
 from scrbench import screens
@@ -107,7 +107,7 @@ def synthetic(
 
 def screenshots(config: Any, scale: float, sessions: int) -> Workload:
     """A computer-use agent that keeps its three newest screenshots, of 1024 by 768 at scale 1."""
-    if getattr(config, "model_type", None) not in pictures.MODELS:
+    if not Profile.of(config.to_dict()).images:
         raise InvalidInputError("the workload `screenshots` needs a Qwen3.5 or 3.6 with vision")
     rows, columns = (min(max(round(side * scale**0.5), 8), 255) for side in (24, 32))
 

@@ -13,7 +13,7 @@ class TorchRelocator:
     def __call__(self, moves: Moves) -> None:
         """Write the targets' entries in every layer."""
         layers = self._layers
-        lengths = torch.tensor(moves.lengths, dtype=torch.int64)
+        lengths = torch.tensor(moves.lengths, dtype=torch.int64, device="cpu")
         # [tokens, ropes, 2, pairs]
         turns = rotations(self._frequencies, moves.shifts).repeat_interleave(lengths, dim=0)
         turns = turns.to(layers.device)

@@ -21,6 +21,34 @@ _TRITON_DTYPES = {
 }
 
 
+@triton.jit
+def _widen(stored: tl.tensor) -> tl.tensor:
+    """Return float32. Bytes are e4m3, whose bits are those of a float16 256 times smaller."""
+    if stored.dtype.is_uint8():
+        bits = stored.to(tl.uint16)
+        bits = ((bits & 0x80) << 8) | ((bits & 0x7F) << 7)
+        return bits.to(tl.float16, bitcast=True).to(tl.float32) * 256.0
+    else:
+        return stored.to(tl.float32)
+
+
+@triton.jit
+def _narrow(wide: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Round float32 to the nearest `DTYPE`. fp8 saturates."""
+    if DTYPE.is_uint8():
+        size = tl.minimum(tl.abs(wide), _FP8_MAX)
+        # A sum with 2**20 times a number's power of two keeps three of its bits after the first.
+        # Below 2**-6, e4m3 has the steps of that power.
+        power = tl.maximum(size.to(tl.int32, bitcast=True) >> 23, 127 - 6)
+        large = ((power + 20) << 23).to(tl.float32, bitcast=True)
+        half = (((size + large) - large) * (1 / 256)).to(tl.float16).to(tl.uint16, bitcast=True)
+        return ((half >> 7) | tl.where(wide < 0, 0x80, 0)).to(tl.uint8)
+    elif DTYPE.is_fp8():
+        return tl.clamp(wide, -_FP8_MAX, _FP8_MAX).to(DTYPE)
+    else:
+        return wide.to(DTYPE)
+
+
 @triton.jit(do_not_specialize=["spans"])
 def relocate_kernel(
     layer_table: tl.tensor,  # [layers, 5] int64: keys, values, pairs, interleaved, rope
@@ -79,22 +107,23 @@ def relocate_kernel(
     if tl.load(layer + 3) != 0:
         both = tl.arange(0, 2 * PAIR_BLOCK)[None, :]
         both_mask = live & (both < 2 * pairs)
-        key = tl.load(old + both, mask=both_mask).to(tl.float32)
+        key = _widen(tl.load(old + both, mask=both_mask))
         even, odd = tl.split(tl.reshape(key, (ROWS, PAIR_BLOCK, 2)))
         turned = tl.join(even * cos - odd * sin, odd * cos + even * sin)
         key = tl.reshape(turned, (ROWS, 2 * PAIR_BLOCK))
-        if DTYPE.is_fp8():
-            key = tl.clamp(key, -_FP8_MAX, _FP8_MAX)
-        tl.store(new + both, key.to(DTYPE), mask=both_mask)
+        tl.store(new + both, _narrow(key, DTYPE), mask=both_mask)
     else:
         half_mask = live & (pair < pairs)
-        low = tl.load(old + pair, mask=half_mask).to(tl.float32)
-        high = tl.load(old + pairs + pair, mask=half_mask).to(tl.float32)
+        low = _widen(tl.load(old + pair, mask=half_mask))
+        high = _widen(tl.load(old + pairs + pair, mask=half_mask))
         low, high = low * cos - high * sin, high * cos + low * sin
-        if DTYPE.is_fp8():
-            low, high = tl.clamp(low, -_FP8_MAX, _FP8_MAX), tl.clamp(high, -_FP8_MAX, _FP8_MAX)
-        tl.store(new + pair, low.to(DTYPE), mask=half_mask)
-        tl.store(new + pairs + pair, high.to(DTYPE), mask=half_mask)
+        tl.store(new + pair, _narrow(low, DTYPE), mask=half_mask)
+        tl.store(new + pairs + pair, _narrow(high, DTYPE), mask=half_mask)
+
+
+def converts_fp8(device: torch.device) -> bool:
+    """Whether Triton has e4m3 on the device. Elsewhere the kernel converts the bytes itself."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)
 
 
 def kernel_constants(layers: KVLayers) -> dict[str, Any]:
@@ -105,8 +134,9 @@ def kernel_constants(layers: KVLayers) -> dict[str, Any]:
     tile_width = key_block if 4 * pair_block >= key_block else key_block // 2
     # A latent is much wider than its rotary key, and its tile must fit in the registers.
     tile_width = max(tile_width, triton.next_power_of_2(layers.value_size) // 4)
+    as_bytes = layers.dtype == torch.float8_e4m3fn and not converts_fp8(layers.device)
     return {
-        "DTYPE": _TRITON_DTYPES[layers.dtype],
+        "DTYPE": tl.uint8 if as_bytes else _TRITON_DTYPES[layers.dtype],
         "HEADS": layers.heads,
         "KEY_SIZE": layers.key_size,
         "VALUE_SIZE": layers.value_size,

@@ -13,12 +13,14 @@ from scr.config import DEFAULT_MODEL, InvalidInputError, Settings, env_name
 from scr_sglang.cpu import mode as cpu_mode
 from scr_sglang.plugin import BACKEND
 
+_CACHE = "--radix-cache-backend"
 _ALIASES = {
     "--model-path": ("--model",),
     "--tp-size": ("--tensor-parallel-size", "--tp"),
     "--dp-size": ("--data-parallel-size", "--dp"),
+    _CACHE: tuple(_CACHE[:end] for end in range(len("--radix-c"), len(_CACHE))),  # Abbreviations.
 }
-_READ = (*_ALIASES, "--config", "--device", "--dtype", "--radix-cache-backend")
+_READ = (*_ALIASES, "--config", "--device", "--dtype")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -42,12 +44,17 @@ def prepare(argv: Sequence[str]) -> list[str]:
         given = _given(flags)
     except InvalidInputError as error:
         parser.error(str(error))
-    if given.get("--radix-cache-backend", BACKEND) != BACKEND and not own.disable:
-        parser.error("--radix-cache-backend selects another cache: drop it, or add --scr-disable")
+    cache = given.get(_CACHE)
+    if own.disable and cache == BACKEND:
+        parser.error(f"--scr-disable conflicts with {_CACHE} {BACKEND}: drop one of them")
+    if not own.disable and cache not in (None, BACKEND):
+        parser.error(f"{_CACHE} selects another cache: drop it, or add --scr-disable")
 
     defaults = {"--model-path": DEFAULT_MODEL, "--enable-cache-report": ""}
     if not own.disable:
-        defaults["--radix-cache-backend"] = BACKEND
+        defaults[_CACHE] = BACKEND
+    if own.default_host:
+        defaults["--host"] = own.default_host
     if cpu_mode.wanted(given.get("--device")):
         print("scr: no GPU in use, so this is the portable CPU mode.", file=sys.stderr)
         ranks = int(given.get("--tp-size", 1)) * int(given.get("--dp-size", 1))

@@ -1,21 +1,10 @@
 """Which of a request's media can be reused, and what the planner must know of them."""
 
 import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 from scr.images import Image
-
-_MODELS = ("qwen3_5", "qwen3_5_moe")
-# With these, SGLang gives images other positions or embeds them in another way.
-_FLAGS = ("rl_on_policy_target", "enable_adaptive_dispatch_to_encoder")
-
-
-def reusable(model_runner: Any, flags: Mapping[str, Any]) -> bool:
-    """Whether the model's images attend causally, and differ from text only in their positions."""
-    known = model_runner.model_config.hf_config.model_type in _MODELS
-    sees = getattr(model_runner.model, "visual", None) is not None
-    return known and sees and not any(flags.get(name) for name in _FLAGS)
 
 
 def only_images(media: Any) -> bool:

@@ -20,21 +20,29 @@ _FREQUENCY_ARGUMENT = {
 }
 
 
-def layer_ropes(model: torch.nn.Module) -> dict[int, Rope]:
-    """By layer id, for the attention layers that have a rotary module."""
-    return {layer: rope_of(rotary) for layer, rotary in _rotaries(model)}
+def candidates(model: torch.nn.Module) -> dict[int, list[Rope]]:
+    """Return, for each layer with entries, the ways in which its keys may turn.
+
+    No rotation is always one of them, since some models build a rotary module that a layer does
+    not use. A layer that reads another's entries, as Gemma 4's last do, goes by that one's id.
+    """
+    if wraps_transformers(model):
+        ropes = [*_in_buffers(model), Rope()]
+        return dict.fromkeys(vars(model)["attention_instances"], ropes)
+    known = {layer: [rope_of(rotary)] for layer, rotary in _rotaries(model) if _readable(rotary)}
+    return {layer: [*known.get(layer, ()), Rope()] for _, layer in _attention(model)}
 
 
-def layers_with_entries(model: torch.nn.Module) -> set[int]:
-    """A layer that reads another's entries, as Gemma 4's last do, goes by that one's id."""
-    return {layer for _, layer in _attention(model)}
+def unreadable(model: torch.nn.Module) -> set[str]:
+    """Return the model's rotary classes whose frequencies are not known to be fixed."""
+    return {type(rotary).__name__ for _, rotary in _rotaries(model) if not _readable(rotary)}
 
 
-def refused_ropes(model: torch.nn.Module) -> Iterator[str]:
-    for _, rotary in _rotaries(model):
-        name = type(rotary).__name__
-        if name not in _FREQUENCY_ARGUMENT or len(getattr(rotary, "scaling_factors", [1])) != 1:
-            yield name
+def wraps_transformers(model: torch.nn.Module) -> bool:
+    """Whether SGLang's Transformers backend serves the model, in place of a native class."""
+    from sglang.srt.models.transformers import TransformersBase
+
+    return isinstance(model, TransformersBase)
 
 
 def rope_of(rotary: Any) -> Rope:
@@ -43,6 +51,23 @@ def rope_of(rotary: Any) -> Rope:
     with rotary.cos_sin_cache.device:
         frequencies = rotary._compute_inv_freq(getattr(rotary, _FREQUENCY_ARGUMENT[name]))
     return Rope(tuple((frequencies.double() / factor).tolist()), not rotary.is_neox_style)
+
+
+def _readable(rotary: Any) -> bool:
+    one_factor = len(getattr(rotary, "scaling_factors", [1])) == 1
+    return type(rotary).__name__ in _FREQUENCY_ARGUMENT and one_factor
+
+
+def _in_buffers(model: torch.nn.Module) -> list[Rope]:
+    """Transformers keeps the frequencies in buffers. Only its code tells layouts and layers."""
+    found = dict.fromkeys(
+        tuple(buffer.double().tolist())
+        for name, buffer in model.named_buffers()
+        if name.endswith("inv_freq") and buffer.dim() == 1
+    )
+    return [
+        Rope(frequencies, interleaved) for frequencies in found for interleaved in (False, True)
+    ]
 
 
 def _rotaries(model: torch.nn.Module) -> Iterator[tuple[int, Any]]:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from scr.config import PAPER, InvalidInputError, Options, Settings
-from scr.flops import FlopModel, linear_layers
+from scr.flops import FlopModel
 from scr.records import Match
 from scr.replay.conversations import Conversations
 from scr.replay.entry import Entry, LogError
@@ -35,7 +35,7 @@ class Turn:
 
 @dataclass(slots=True)
 class Totals:
-    model: FlopModel
+    model: FlopModel | None
     requests: int = 0
     tokens: dict[str, int] = field(default_factory=dict)  # Prompt tokens computed, by arm.
     flops: dict[str, float] = field(default_factory=dict)
@@ -49,9 +49,10 @@ class Totals:
         self.longest = max(self.longest, prompt_tokens)
         arms = {}
         for arm, report in turn.reports.items():
-            flops = self.model.of_turn(report, turn.generated)
+            flops = self.model.of_turn(report, turn.generated) if self.model else None
             self.tokens[arm] = self.tokens.get(arm, 0) + report.computed_tokens
-            self.flops[arm] = self.flops.get(arm, 0) + flops
+            if flops is not None:
+                self.flops[arm] = self.flops.get(arm, 0) + flops
             arms[arm] = {**report.to_json(), "modelled_flops": flops}
         row = {
             "request": self.requests,
@@ -62,7 +63,8 @@ class Totals:
             "edits": list(turn.edits),
             **arms,
         }
-        heapq.heappush(self._costliest, (arms["scr"]["modelled_flops"], -self.requests, row))
+        cost = arms["scr"]["modelled_flops" if self.model else "computed_tokens"]
+        heapq.heappush(self._costliest, (cost, -self.requests, row))
         if len(self._costliest) > _COSTLIEST:
             heapq.heappop(self._costliest)
         return row
@@ -71,13 +73,16 @@ class Totals:
         return [row for *_, row in sorted(self._costliest, reverse=True)]
 
     def table(self) -> list[list[str]]:
-        rows = [
-            ["", "prompt tokens computed", "of prefix cache", "FLOPs (modelled)", "of prefix cache"]
-        ]
+        rows = [["", "prompt tokens computed", "of prefix cache"]]
+        if self.model:
+            rows[0] += ["FLOPs (modelled)", "of prefix cache"]
         for arm, tokens in self.tokens.items():
-            flops, name = self.flops[arm], (ARMS | LIVE)[arm]
-            shares = f"{tokens / self.tokens['prefix']:.1%}", f"{flops / self.flops['prefix']:.1%}"
-            rows.append([name, f"{tokens:,}", shares[0], f"{flops:.3e}", shares[1]])
+            rows.append(
+                [(ARMS | LIVE)[arm], f"{tokens:,}", f"{tokens / self.tokens['prefix']:.1%}"]
+            )
+            if self.model:
+                flops = self.flops[arm]
+                rows[-1] += [f"{flops:.3e}", f"{flops / self.flops['prefix']:.1%}"]
         return rows
 
 
@@ -88,7 +93,7 @@ def analyse(
     max_moves: int,
     pool_tokens: int | None = None,
 ) -> Iterator[Turn]:
-    shape = settings, max_moves, linear_layers(renderer.config) > 0
+    shape = settings, max_moves, renderer.profile.hybrid
     servers = {
         arm: Pooled(*shape, pool_tokens) if pool_tokens else Boundless(*shape)
         for arm in ("prefix", "paper", "scr")

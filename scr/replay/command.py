@@ -14,7 +14,6 @@ from rich.console import Console
 from rich.table import Table
 
 from scr.config import DEFAULT_MODEL, InvalidInputError, Settings, env_name, flag_name
-from scr.flops import FlopModel
 from scr.plan import MAX_MOVES
 from scr.replay.analysis import Totals, analyse
 from scr.replay.live import LiveServer
@@ -90,9 +89,11 @@ def main(argv: Sequence[str]) -> None:
     max_moves = live.info["scr"]["max_moves"] if live else MAX_MOVES[args.kv_cache_dtype]
     model = args.model or (live.info["model_path"] if live else DEFAULT_MODEL)
     renderer = Renderer(model)
-    totals, page = Totals(FlopModel.from_config(renderer.config)), Page()
+    totals, page = Totals(renderer.profile.flops), Page()
 
     warnings: list[str] = []
+    if totals.model is None:
+        warnings.append(f"the FLOP model does not cover {model}, so only tokens are counted")
     entries = read_log(args.log, warnings.append, settings, renderer.counter is not None)
     with tempfile.TemporaryFile("w+") as rows:  # So that an error leaves no half of a document.
         for turn in analyse(entries, renderer, settings, max_moves, args.pool_tokens):
@@ -112,7 +113,7 @@ def main(argv: Sequence[str]) -> None:
         if not args.json:
             return _print(model, totals)
         head = {"version": JSON_VERSION, "model": model, "requests": totals.requests}
-        head |= {"computed_tokens": totals.tokens, "modelled_flops": totals.flops}
+        head |= {"computed_tokens": totals.tokens, "modelled_flops": totals.flops or None}
         head["warnings"] = warnings
         sys.stdout.write(json.dumps(head).removesuffix("}") + ', "turns": [')
         rows.seek(0)

@@ -17,8 +17,6 @@ from scr.config import InvalidInputError
 from scr.images import Image
 from scr.spans import Span, Tokens
 
-MODELS = ("qwen3_5", "qwen3_5_moe")  # Whose images the server reuses.
-
 _SECRET = secrets.token_hex(8)  # So that no text in a log is taken for a mark.
 _MARK = re.compile(f" ?(<{_SECRET} \\w+ \\d+ \\d+>) ?")
 _FIRST_ID, _SIDE = 1 << 62, 1 << 12  # An image's tokens are its digest and its grid.

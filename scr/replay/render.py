@@ -19,6 +19,7 @@ from tokenizers import Tokenizer
 
 from scr.config import InvalidInputError
 from scr.diff import common_prefix
+from scr.profile import Profile
 from scr.replay import pictures
 from scr.replay.entry import Entry, Json, LogError, Prompt
 from scr.spans import Tokens
@@ -42,13 +43,9 @@ class Renderer:
             settings = json.loads((folder / "tokenizer_config.json").read_bytes())
         except ValueError as error:
             raise InvalidInputError(f"--model: a config of {model} is not JSON: {error}") from None
-        self.config: dict[str, Any] = config.get("text_config") or config
-        if missing := {"hidden_size", "num_hidden_layers", "num_attention_heads"} - set(
-            self.config
-        ):
-            raise InvalidInputError(f"--model: the config of {model} has no {min(missing)}")
+        self.profile = Profile.of(config)
         self.counter = None  # Of images, if the server would reuse them.
-        if config.get("model_type") in pictures.MODELS and "image_token_id" in config:
+        if self.profile.images:
             self.counter = pictures.Counter(folder, config["image_token_id"])
         self.tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
         self.tokenizer.no_truncation()

@@ -7,12 +7,13 @@ from scr_kernels import relocate
 
 
 @pytest.fixture(autouse=True)
-def _interpret_without_a_gpu(monkeypatch):
+def _interpret_without_a_gpu(request, monkeypatch):
     """As TRITON_INTERPRET=1 does, but for this kernel alone, so that it can also be compiled."""
-    if torch.cuda.is_available():
+    if torch.cuda.is_available() or request.path.name == "test_compile.py":
         return
-    kernel = interpreter.InterpretedFunction(relocate.relocate_kernel.fn)
-    monkeypatch.setattr(relocate, "relocate_kernel", kernel)
+    for name in ("relocate_kernel", "_widen", "_narrow"):
+        function = interpreter.InterpretedFunction(getattr(relocate, name).fn)
+        monkeypatch.setattr(relocate, name, function)
     convert = interpreter._convert_float
 
     # The interpreter's own cast to fp8 loses the carry when it rounds up to a power of two.

@@ -13,7 +13,7 @@ from scr_kernels.relocate import NUM_WARPS, kernel_constants, relocate_kernel
 ACCESS = re.compile(r"\b(ld|st)\.global\S*?(?:\.v(\d))?\.[bfsu](\d+)\s")
 
 
-@pytest.mark.parametrize("architecture", [80, 90, 100])
+@pytest.mark.parametrize("architecture", [80, 89, 90, 100, 120])
 @pytest.mark.parametrize(
     ("dtype", "size", "pairs"),
     [
@@ -24,12 +24,13 @@ ACCESS = re.compile(r"\b(ld|st)\.global\S*?(?:\.v(\d))?\.[bfsu](\d+)\s")
     ],
     ids=str,
 )
-def test_wide_accesses(architecture, dtype, size, pairs):
-    if dtype == torch.float8_e4m3fn and architecture < 89:
-        pytest.skip("Triton has no e4m3 before sm_89")
+def test_wide_accesses(monkeypatch, architecture, dtype, size, pairs):
     buffer = torch.empty(2, 8, size, dtype=dtype)
     keys, values = (buffer[..., 512:], buffer[..., :512]) if size == 576 else (buffer, buffer)
-    constants = kernel_constants(KVLayers([keys], [values], [Rope((1.0,) * pairs)]))
+    layers = KVLayers([keys], [values], [Rope((1.0,) * pairs)])
+    layers.device = torch.device("cuda")
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: divmod(architecture, 10))
+    constants = kernel_constants(layers)
     pointers = dict.fromkeys(["layer_table", "span_table", "sources", "targets"], "*i64")
     signature = {**pointers, "turns": "*fp32", "spans": "i32"}
     signature |= dict.fromkeys(constants, "constexpr")

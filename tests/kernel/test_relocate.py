@@ -6,7 +6,7 @@ With a GPU the kernel is compiled and run there; without one it runs in Triton's
 import pytest
 import torch
 
-from scr_kernels import KVLayers, Moves, Rope, TorchRelocator, TritonRelocator
+from scr_kernels import KVLayers, Moves, Rope, TorchRelocator, TritonRelocator, relocate
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 DTYPES = [torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn]
@@ -103,6 +103,25 @@ def test_fp8_saturates(relocator):
     moved = layers.keys[0].float()[move.targets]
     assert moved[0, 0, 64] == 448  # 448 (sin 1 + cos 1) is out of range.
     assert moved.isfinite().all()
+
+
+@pytest.mark.parametrize("native", [False, True], ids=["before sm_89", "from sm_89"])
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_every_fp8_value_turns_and_rounds_as_in_pytorch(monkeypatch, native, interleaved):
+    if native and DEVICE == "cuda" and not relocate.converts_fp8(torch.device(DEVICE)):
+        pytest.skip("this card has no e4m3")
+    monkeypatch.setattr(relocate, "converts_fp8", lambda _: native)
+    finite = torch.tensor([bits for bits in range(256) if bits & 0x7F != 0x7F], dtype=torch.uint8)
+    drawn = torch.randint(254, (300, 2, 128), generator=torch.Generator().manual_seed(0))
+    move, found = moves([40, 100], [0, 77]), []
+    assert len(drawn[move.sources[:40].cpu()].unique()) == 254
+    for relocator in (TritonRelocator, TorchRelocator):
+        keys, values = (finite[drawn].to(DEVICE).view(torch.float8_e4m3fn) for _ in "kv")
+        relocator(KVLayers([keys], [values], [rope(128, interleaved=interleaved)]))(move)
+        found.append(keys.float()[move.targets])
+    assert torch.equal(found[0][:40], found[1][:40])
+    # A fused multiply and add may round the other way at a tie.
+    assert (found[0] != found[1]).float().mean() < 1e-4
 
 
 def test_one_fp8_move_adds_one_rounding():

@@ -11,6 +11,8 @@ from typing import Any
 
 import numpy as np
 import torch
+from sglang.srt.layers.attention.hybrid_attn_backend import HybridAttnBackend
+from sglang.srt.layers.attention.hybrid_linear_attn_backend import HybridLinearAttnBackend
 from sglang.srt.model_executor.runner_backend_utils.breakable_cuda_graph.context import (
     enable_breakable_cuda_graph,
 )
@@ -35,8 +37,11 @@ _INDEX_BUFFERS = {
 
 def prefill_backend(model_runner: Runner) -> Any:
     """The backend that attends in a prefill, inside any that only dispatches."""
-    backend = getattr(model_runner.attn_backend, "full_attn_backend", model_runner.attn_backend)
-    return getattr(backend, "prefill_backend", backend)
+    backend = model_runner.attn_backend
+    if isinstance(backend, HybridLinearAttnBackend):
+        backend = backend.full_attn_backend
+    # By class: FlashInfer's backends have a `prefill_backend` too, which names a kernel.
+    return backend.prefill_backend if isinstance(backend, HybridAttnBackend) else backend
 
 
 def make_room(backend: Any) -> None:

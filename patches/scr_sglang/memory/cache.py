@@ -24,11 +24,14 @@ from scr_sglang.memory.states import States
 from scr_sglang.memory.tree import lookahead, use_entries
 from scr_sglang.memory.turn import Admitted, Turn, tokens_of, turn_of
 from scr_sglang.memory.windows import Windows
+from scr_sglang.profile import LoadedProfile, loaded
 from scr_sglang.seams import Req, Row
 
 
 def create_cache(context: Any) -> Any:
-    return create_unified_radix_cache(context, cache_class=ScrCache)
+    cache = create_unified_radix_cache(context, cache_class=ScrCache)
+    cache.adopt_profile(loaded(context.tp_worker.model_runner))
+    return cache
 
 
 def cache_of(holder: object) -> "ScrCache":
@@ -41,6 +44,7 @@ class ScrCache(SharedEviction):
     """SGLang releases a row in four calls: `claim_kv_row`, perhaps `checkpoint`, `free_kv_row`
     and `on_release`. The record is made in the third, of what the tree has left."""
 
+    profile: LoadedProfile
     replays = False  # Whether the self-check has proved the prefill graph with gaps,
     reuses_images = False  # and gaps among images.
 
@@ -64,6 +68,12 @@ class ScrCache(SharedEviction):
         self._releasing: tuple[Req, Turn, Admitted, Session] | None = None
         self._entered_tree = False
         super().__init__(params)
+
+    def adopt_profile(self, model: LoadedProfile) -> None:
+        """SGLang's constructor passes nothing of the model."""
+        self.profile, self.observer.flops = model, model.flops
+        if self.states:
+            self.states.stock.grid = model.checkpoint_grid
 
     def reset(self) -> None:
         self.end_sessions()

@@ -19,7 +19,7 @@ _DIFF_BUCKETS = (1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3)
 class Observer:
     """Silent until told otherwise, since only one rank of a replica may count."""
 
-    flops: FlopModel
+    flops: FlopModel | None = None
 
     def __init__(
         self,
@@ -85,7 +85,8 @@ class Observer:
         metrics.tokens.labels(*labels, "computed").inc(report.computed_tokens)
         if report.reason is None:
             metrics.reusing.labels(*labels).inc()
-            metrics.flops.labels(*labels).inc(self.flops.saved(report))
+            if self.flops is not None:
+                metrics.flops.labels(*labels).inc(self.flops.saved(report))
         else:
             metrics.fallbacks.labels(*labels, report.reason.value).inc()
         if turn.admitted and turn.admitted.match:

@@ -50,7 +50,7 @@ class States(Component):
         # A source's slot, and what unpins it.
         self._sources: dict[Admitted, tuple[torch.Tensor, Callable[[], None]]] = {}
         self._loaded: set[Admitted] = set()  # Their state is a snapshot's now, and not exact.
-        self._stock = StockStates(tracks=pool.enable_mamba_extra_buffer)
+        self.stock = StockStates(tracks=pool.enable_mamba_extra_buffer)
         self._taken: dict[Admitted, list[Snapshot]] = {}
 
     def reserve_for(self, running_requests: int) -> None:
@@ -66,7 +66,9 @@ class States(Component):
 
     def supply(self, bounds: Bounds, match: Match, owner: SessionKey) -> Bounds:
         checkpoints = self._checkpoints(match.record, owner) if match.runs else {}
-        return dataclasses.replace(bounds, hybrid=True, checkpoints=tuple(checkpoints))
+        return dataclasses.replace(
+            bounds, hybrid=True, checkpoints=tuple(checkpoints), checkpoint_grid=self.stock.grid
+        )
 
     def pin(self, req: Req, admitted: Admitted, owner: SessionKey) -> bool:
         snapshot, ledger = admitted.plan.snapshot, self.table.ledger
@@ -85,7 +87,7 @@ class States(Component):
                 return False
             self._sources[admitted] = slot, partial(self.tree.unlock, self.tree.lock(node))
         if req.mamba_branching_seqlen and self._pool.enable_mamba_extra_buffer:
-            self._stock.branching.add(admitted)
+            self.stock.branching.add(admitted)
         if (req.mamba_branching_seqlen or 0) > admitted.plan.start:
             req.mamba_branching_seqlen = None  # SGLang might end a chunk there, for a checkpoint.
         return True
@@ -119,8 +121,8 @@ class States(Component):
             ends_prompt = admitted.prefilled and not req.output_ids
             if not chunk.turn.keeps or not (ends_prompt or req.extend_end in admitted.plan.stops):
                 continue
-            extra = not self._stock.adds_a_state(chunk)
-            if extra and admitted.plan.snapshot and admitted not in self._stock.branching:
+            extra = not self.stock.adds_a_state(chunk)
+            if extra and admitted.plan.snapshot and admitted not in self.stock.branching:
                 # Stock goes on using the one that it has.
                 self.residents.used(admitted.plan.snapshot)
             if (slot := self._allocate(extra=extra)) is not None:
@@ -149,7 +151,7 @@ class States(Component):
         # Under stock no pass would end here, so the record keeps a short stretch to itself.
         if (
             self._pool.enable_mamba_extra_buffer
-            and admitted not in self._stock.branching
+            and admitted not in self.stock.branching
             and req.extend_end - admitted.prefix_len < _WORTH_A_STATE
         ):
             return False
@@ -169,7 +171,7 @@ class States(Component):
         if not prompt_len < position == req.kv.kv_committed_len:
             return
         stock_has_one = not tracks or (req.kv.mamba_last_track_seqlen or 0) > prompt_len
-        extra = not (stock_has_one and self._stock.keeps_the_end(turn, admitted))
+        extra = not (stock_has_one and self.stock.keeps_the_end(turn, admitted))
         if (slot := self._allocate(extra=extra)) is None:
             return
         live = req.kv.mamba_pool_idx.view(1)
@@ -185,11 +187,11 @@ class States(Component):
         """The tree ends at its last state, so a snapshot needs the entries after that."""
         remains.snapshots = [s for s in self._taken.get(admitted, ()) if s.held]
         remains.private |= bool(remains.snapshots)
-        remains.spare |= not self._stock.keeps_the_end(turn, admitted)
+        remains.spare |= not self.stock.keeps_the_end(turn, admitted)
 
     def released(self, admitted: Admitted) -> None:
         self._loaded.discard(admitted)
-        self._stock.branching.discard(admitted)
+        self.stock.branching.discard(admitted)
         for snapshot in self._taken.pop(admitted, ()):
             if not snapshot.records:
                 self.store.drop(snapshot)
@@ -219,7 +221,7 @@ class States(Component):
             return
         chooser = self.tree.components[ComponentType.MAMBA]
         position, index = chooser._select_finished_checkpoint(req, req.owned_kv_len()) or (0, 0)
-        extra = not self._stock.keeps_the_end(turn, admitted)
+        extra = not self.stock.keeps_the_end(turn, admitted)
         # A prefill with spans names a position too, but has written no state.
         if position > admitted.prefill_end and (slot := self._allocate(extra=extra)) is not None:
             tracked = req.kv.mamba_ping_pong_track_buffer[index].view(1).clone()

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from scr.choice import CHECKPOINT_GRID
+from scr.profile import CHECKPOINT_GRID
 from scr_sglang.memory.component import Chunk
 from scr_sglang.memory.turn import Admitted, Turn
 
@@ -10,6 +10,7 @@ from scr_sglang.memory.turn import Admitted, Turn
 @dataclass(slots=True)
 class StockStates:
     tracks: bool  # SGLang takes checkpoints within a pass, as under `extra_buffer`.
+    grid: int = CHECKPOINT_GRID  # They lie at multiples of this.
     # Stock would checkpoint where these leave the tree.
     branching: set[Admitted] = field(default_factory=set)
 
@@ -33,5 +34,5 @@ class StockStates:
         if source is None or match is None or not self.keeps_the_end(chunk.turn, chunk.admitted):
             return False
         edited = chunk.admitted.plan.spans[-1].end > match.common
-        crosses = chunk.req.extend_end // CHECKPOINT_GRID > source.position // CHECKPOINT_GRID
+        crosses = chunk.req.extend_end // self.grid > source.position // self.grid
         return edited or crosses or source.extra or not self.tracks or bool(chunk.turn.withheld)

@@ -52,20 +52,41 @@ def prefill(
     req.extend_end = len(tokens)
     batch = compat.new_batch(scheduler, cache, [req])
     batch.prepare_for_extend()
-    slots = batch.out_cache_loc.to(torch.int64, copy=True)
-    if change is not None:
-        change(batch)
-    # Expert parallelism, for one, needs the token counts that this gathers.
-    batch = scheduler.dp_attn_adapter.maybe_prepare_mlp_sync_batch(batch)
-    batch.input_ids = batch.prefill_input_ids_cpu.to(slots.device)
+    try:
+        slots = batch.out_cache_loc.to(torch.int64, copy=True)
+        if change is not None:
+            change(batch)
+        # Expert parallelism, for one, needs the token counts that this gathers.
+        batch = scheduler.dp_attn_adapter.maybe_prepare_mlp_sync_batch(batch)
+        with _on_the_forward_stream(scheduler):
+            outputs, replayed = _forward(scheduler, batch, following)
+        yield Prefill(req, slots, outputs, replayed)
+    finally:
+        release_kv_cache(req, cache, checkpoint=False)
+
+
+@contextmanager
+def _on_the_forward_stream(scheduler: Any) -> Iterator[None]:
+    """HiCache makes only that stream wait for a copy out of slots that it has already freed."""
+    own = scheduler.device_module.current_stream()
+    scheduler.forward_stream.wait_stream(own)
+    try:
+        with scheduler.forward_stream_ctx:
+            yield
+    finally:
+        own.wait_stream(scheduler.forward_stream)
+
+
+def _forward(scheduler: Any, batch: Any, following: int) -> tuple[list[torch.Tensor], bool]:
+    """Return the outputs on the host, and whether a graph was replayed."""
+    batch.input_ids = batch.prefill_input_ids_cpu.to(batch.out_cache_loc.device)
     batch.prefill_input_ids_cpu = None
     if scheduler.spec_algorithm.is_eagle():
-        batch.chunked_req, batch.chunked_req_next_prompt_token = req, following
+        batch.chunked_req, batch.chunked_req_next_prompt_token = batch.reqs[0], following
         result = scheduler.model_worker.forward_batch_generation(batch)
         outputs = [result.logits_output.next_token_logits, result.next_draft_input.hidden_states]
     else:  # `is_verify` only skips sampling.
         result = scheduler.tp_worker.forward_batch_generation(batch, is_verify=True)
         outputs = [result.logits_output.next_token_logits]
     outputs = [output.to("cpu", torch.float32, copy=True) for output in outputs]  # This waits.
-    yield Prefill(req, slots, outputs, bool(result.can_run_cuda_graph))
-    release_kv_cache(req, cache, checkpoint=False)
+    return outputs, bool(result.can_run_cuda_graph)

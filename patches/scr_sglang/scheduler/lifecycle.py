@@ -6,7 +6,6 @@ from typing import Any
 
 from sglang.srt.runtime_context import get_context
 
-from scr.flops import FlopModel
 from scr_sglang import hooks, support
 from scr_sglang.forward import gap_view
 from scr_sglang.forward.draft import draft_runner
@@ -37,7 +36,6 @@ def start(_: None, scheduler: Any, *args: Any, **kwargs: Any) -> None:
     if cache.windows:
         hooks.install(hooks.window_table())
     set_up_relocation(scheduler)
-    cache.observer.flops = FlopModel.from_config(scheduler.model_config.hf_text_config.to_dict())
     if scheduler.metrics_reporter.is_stats_logging_rank:
         cache.observer.log_requests = cache.settings.log_requests
         if get_context().resolved_server_args_dict()["enable_metrics"]:
@@ -74,7 +72,7 @@ def add_settings(info: dict[str, Any], scheduler: Any) -> None:
         "max_moves": cache.entries.max_moves,
         "replays_graphs": cache.replays,
         "reuses_images": cache.reuses_images,
-        "flops": dataclasses.asdict(cache.observer.flops),
+        "flops": cache.profile.flops and dataclasses.asdict(cache.profile.flops),
     }
 
 

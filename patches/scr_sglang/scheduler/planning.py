@@ -3,7 +3,7 @@
 import time
 from functools import partial
 
-from scr.choice import Choice, choose
+from scr.choice import Choice, choose, with_cause
 from scr.plan import Bounds, Plan, shortest_run
 from scr.records import Match
 from scr.report import Reason
@@ -35,7 +35,7 @@ def choice_for(cache: ScrCache, req: Req, turn: Turn) -> Choice:
         else:  # It was retracted. Any source but its own work would contradict the report.
             records = [turn.kept] if turn.kept and turn.kept in session.records else []
         bounds = partial(_bounds, cache, req, session, len(waiting.prompt))
-        waiting.choices[prefix_len] = choose(
+        choice = choose(
             records,
             waiting.prompt,
             bounds,
@@ -44,6 +44,7 @@ def choice_for(cache: ScrCache, req: Req, turn: Turn) -> Choice:
             resuming=turn.resuming,
             images=turn.images or (),
         )
+        waiting.choices[prefix_len] = with_cause(choice, session.records, waiting.prompt)
         turn.diff_seconds += time.perf_counter() - started
     return waiting.choices[prefix_len]
 

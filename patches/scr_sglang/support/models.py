@@ -4,21 +4,22 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from scr.config import Settings
+from scr.profile import Profile
+from scr_sglang import profile, rope
 from scr_sglang.cpu.mode import ATTENTION_BACKEND
 from scr_sglang.support.refusal import Cause
 
 ATTENTION_BACKENDS = ("fa3", "fa4", "flashinfer", "trtllm_mha", "triton", "torch_native")
 MLA_BACKENDS = ("fa3", "flashinfer", "trtllm_mla", "triton")
-_HYBRIDS = ("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next")
 _STRATEGIES = ("extra_buffer", "extra_buffer_lazy", "no_buffer")
-_REFUSED_ROPE_TYPES = ("dynamic", "longrope")
+_ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
 
 
 def in_config(config: Any, flags: Mapping[str, Any]) -> Iterator[Cause]:
     from sglang.srt.configs import model_config as configs
     from sglang.srt.configs.hybrid_arch import mambaish_config
 
-    model, text = config.hf_config.architectures[0], config.hf_text_config
+    model, known = config.hf_config.architectures[0], profile.configured(config)
     if not (config.is_generation or flags["is_embedding"]) or config.is_encoder_decoder:
         yield Cause(f"{model}, which is not a decoder that generates")
     if configs.is_deepseek_dsa(config.hf_config):
@@ -29,14 +30,12 @@ def in_config(config: Any, flags: Mapping[str, Any]) -> Iterator[Cause]:
         yield Cause(f"the n-gram embeddings of {model}")
     if config.attention_chunk_size:
         yield Cause(f"the chunked attention of {model}")
-    for kind in _rope_types(getattr(text, "rope_parameters", None) or {}):
-        if kind in _REFUSED_ROPE_TYPES:
-            yield Cause(f"the {kind} position embedding of {model}")
+    yield from _ropes(model, known)
     sliding = config.is_hybrid_swa and not flags["disable_hybrid_swa_memory"]
     if sliding and Settings.from_env().refresh != "off":
         yield Cause("--scr-refresh with a sliding-window pool", "drop the flag")
     if mambaish_config(config):
-        yield from _hybrid(model, text.model_type, flags)
+        yield from _hybrid(model, known, flags)
     yield from _backend(flags, latent=config.attention_arch == configs.AttentionArch.MLA)
 
 
@@ -44,30 +43,30 @@ def once_loaded(model_runner: Any) -> Iterator[Cause]:
     from sglang.srt.mem_cache.allocator.swa import SWATokenToKVPoolAllocator
     from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
 
-    recurrent = getattr(model_runner.req_to_token_pool, "mamba_pool", None)
-    if recurrent and model_runner.model_config.hf_text_config.model_type not in _HYBRIDS:
-        yield Cause(f"the recurrent layers of {type(model_runner.model).__name__}")
+    known = profile.loaded(model_runner)
+    if getattr(model_runner.req_to_token_pool, "mamba_pool", None) and not known.hybrid:
+        yield Cause(f"the recurrent layers of {known.name}")
+    if rope.wraps_transformers(model_runner.model):
+        kinds = getattr(model_runner.model_config.hf_text_config, "layer_types", None) or ()
+        for kind in sorted(set(kinds) - _ATTENTION_LAYERS):
+            yield Cause(f"the {kind} layers of {known.name} on the Transformers backend")
     pool, allocator = model_runner.token_to_kv_pool, model_runner.token_to_kv_pool_allocator
     if getattr(model_runner, "prefill_aware_swa", False):
         yield Cause("a window that decodes with all of the prompt")
     if type(pool) is not SWAKVPool:
-        yield from _entries(model_runner, pool)
+        yield from _entries(model_runner, known, pool)
     elif type(allocator) is SWATokenToKVPoolAllocator and not allocator.swa_req_ring:
         for part in (pool.full_kv_pool, pool.swa_kv_pool):
-            yield from _entries(model_runner, part)
+            yield from _entries(model_runner, known, part)
     else:
-        what = f"the window pool of {type(model_runner.model).__name__}"
-        yield Cause(what, "add --disable-hybrid-swa-memory")
+        yield Cause(f"the window pool of {known.name}", "add --disable-hybrid-swa-memory")
 
 
-def _entries(model_runner: Any, pool: Any) -> Iterator[Cause]:
+def _entries(model_runner: Any, known: profile.LoadedProfile, pool: Any) -> Iterator[Cause]:
     from sglang.srt.mem_cache import memory_pool as pools
 
-    from scr_sglang.rope import refused_ropes
-
-    model = type(model_runner.model).__name__
-    for name in refused_ropes(model_runner.model):
-        yield Cause(f"the position embedding {name}")
+    model = known.name
+    yield from _ropes(model, known)
     if getattr(model_runner.req_to_token_pool, "mamba_pool", None):
         pool = getattr(pool, "full_kv_pool", pool)
     if type(pool) is pools.MLATokenToKVPool:
@@ -86,7 +85,9 @@ def _entries(model_runner: Any, pool: Any) -> Iterator[Cause]:
 
 def of_draft(draft_runner: Any) -> Iterator[Cause]:
     """Its backend and its pool may be other than the target's."""
-    for cause in _entries(draft_runner, draft_runner.token_to_kv_pool):
+    for cause in _entries(
+        draft_runner, profile.loaded(draft_runner), draft_runner.token_to_kv_pool
+    ):
         yield Cause(f"{cause.what}, in the draft", "drop --speculative-algorithm")
     accepted = MLA_BACKENDS if draft_runner.use_mla_backend else ATTENTION_BACKENDS
     name = draft_runner.attn_backend.prefill_attention_backend_str
@@ -95,14 +96,13 @@ def of_draft(draft_runner: Any) -> Iterator[Cause]:
         yield Cause(f"the draft's attention backend {name}", way_out)
 
 
-def _rope_types(parameters: Mapping[str, Any]) -> list[str | None]:
-    """A config has one set of parameters, or one for each kind of layer."""
-    sets = [parameters, *(value for value in parameters.values() if isinstance(value, Mapping))]
-    return [each.get("rope_type") for each in sets]
+def _ropes(model: str, known: Profile) -> Iterator[Cause]:
+    for kind in sorted(known.varying_ropes):
+        yield Cause(f"the {kind} position embedding of {model}")
 
 
-def _hybrid(model: str, family: str, flags: Mapping[str, Any]) -> Iterator[Cause]:
-    if family not in _HYBRIDS:
+def _hybrid(model: str, known: Profile, flags: Mapping[str, Any]) -> Iterator[Cause]:
+    if not known.hybrid:
         yield Cause(f"the recurrent layers of {model}")
     if (strategy := flags["mamba_radix_cache_strategy"]) not in _STRATEGIES:
         yield Cause(f"--mamba-radix-cache-strategy {strategy}", "set it to extra_buffer")

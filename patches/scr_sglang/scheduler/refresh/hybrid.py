@@ -4,10 +4,8 @@ So chunks gather in a spare, exact record beside the approximate one, with one s
 They enter the tree where stock would have a checkpoint: before the prompt's end and the reply's.
 """
 
-import math
 from typing import Any
 
-from scr.choice import CHECKPOINT_GRID
 from scr.plan import TAKEN_BACK_TOKENS
 from scr.records import Record
 from scr.sessions import Session
@@ -25,7 +23,7 @@ def advance(scheduler: Any, record: Record, session: Session, chunk: int) -> int
     cache = cache_of(scheduler)
     store, entries, states = cache.store, cache.entries, cache.states
     assert states is not None
-    grid = math.lcm(CHECKPOINT_GRID, cache.page_size)
+    grid = cache.profile.checkpoint_grid
     goals = [end // grid * grid for end in (record.prompt_len - TAKEN_BACK_TOKENS, record.length)]
     if (base := last_state(cache, record, goals[-1], session.key)) is None:
         return None

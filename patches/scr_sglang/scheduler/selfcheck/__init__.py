@@ -1,19 +1,18 @@
 """Prove, on this model and this device, that relocation and gaps work. Runs once, at start."""
 
 import logging
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-from sglang.srt.runtime_context import get_context
 
 from scr.plan import MAX_MOVES
-from scr_sglang import media
 from scr_sglang.forward import graphs
 from scr_sglang.memory.cache import cache_of
 from scr_sglang.scheduler.selfcheck.gaps import PROMPT_TOKENS, GapCheck
-from scr_sglang.scheduler.selfcheck.probe import Probe, SelfCheckError
+from scr_sglang.scheduler.selfcheck.images import TestCard
+from scr_sglang.scheduler.selfcheck.optional import NotProvedError, holds
+from scr_sglang.scheduler.selfcheck.probe import Probe
 from scr_sglang.scheduler.selfcheck.rotation import prove_rotation
 from scr_sglang.support import UnsupportedError
 
@@ -43,12 +42,11 @@ def set_up_relocation(scheduler: Any) -> None:
         gaps = check.eager()
         if cache.settings.prefill_graphs == "on" and graphs.fit_gaps(probe.runner):
             fallback = "Batches with spans will not replay the prefill graph"
-            cache.replays = _holds(scheduler, partial(_replay, check), fallback)
-        if media.reusable(probe.runner, get_context().resolved_server_args_dict()):
-            images = partial(_among_images, probe, scratch[:length], state)
-            cache.reuses_images = _holds(
-                scheduler, images, "Requests with images will reuse no span"
-            )
+            cache.replays = holds(_replay(check), scheduler.tp_cpu_group, fallback)
+        if cache.profile.images:
+            steps = _among_images(probe, scratch[:length], state)
+            fallback = "Requests with images will reuse no span"
+            cache.reuses_images = holds(steps, scheduler.tp_cpu_group, fallback)
     allocator.free(scratch)
     if cache.states:
         cache.states.allocator.free(state)
@@ -63,26 +61,18 @@ def set_up_relocation(scheduler: Any) -> None:
     )
 
 
-def _replay(check: GapCheck) -> str | None:
-    return None if check.replayed() else "no captured size suits the self-check's batch"
+def _replay(check: GapCheck) -> Iterator[None]:
+    if not check.replayed():
+        raise NotProvedError("no captured size suits the self-check's batch")
+    yield
 
 
-def _among_images(probe: Probe, scratch: torch.Tensor, state: Any) -> None:
-    check = GapCheck(probe, scratch, state, images=True)
+def _among_images(probe: Probe, scratch: torch.Tensor, state: Any) -> Iterator[None]:
+    card = TestCard(probe.runner, probe.prompt(len(scratch)))
+    yield
+    check = GapCheck(probe, scratch, state, card)
+    yield
     check.eager()
+    yield
     if probe.cache.replays:
         check.replayed()
-
-
-def _holds(scheduler: Any, find_problem: Callable[[], str | None], otherwise: str) -> bool:
-    """For what the server can do without."""
-    try:
-        problem = find_problem()
-    except SelfCheckError as error:
-        problem = error.finding
-    if problem:
-        logger.warning("%s: %s.", otherwise, problem)
-    verdict = torch.tensor([problem is None], dtype=torch.int32, device="cpu")
-    # Ranks that took different paths would wait for each other for ever.
-    torch.distributed.all_reduce(verdict, torch.distributed.ReduceOp.MIN, scheduler.tp_cpu_group)
-    return bool(verdict)

@@ -47,7 +47,7 @@ class GapCheck:
     """`scratch` holds a prompt's entries between passes, and the slot `state` a hybrid's."""
 
     def __init__(
-        self, probe: Probe, scratch: torch.Tensor, state: Any, *, images: bool = False
+        self, probe: Probe, scratch: torch.Tensor, state: Any, card: TestCard | None = None
     ) -> None:
         self._probe, self._scratch = probe, scratch
         self._cache, self._prompt = probe.cache, probe.prompt(length := len(scratch))
@@ -55,7 +55,6 @@ class GapCheck:
         self._states = self._cache.states
         self._state = state
         self._name = "gap and state" if self._states else "gap"
-        card = TestCard(probe.runner, self._prompt) if images else None
         self._prompt = card.prompt if card else self._prompt
         self._prefill = partial(prefill, probe.scheduler, prepare=card.attach if card else None)
 
@@ -72,10 +71,11 @@ class GapCheck:
             max(float(floor[:n].max()), NOISE_MARGIN * max(float(noise[n - 1].max()), error))
             for n, error in zip(depths, pieces.output_errors(whole), strict=True)
         ]
+        self._expected = self._one_after_another(self._pieces[::2])
+        # After the last pass, which the other ranks could not finish without this one.
         if (first := float(self._tolerances[0].max())) > _BLIND:
             what = "two of SGLang's ordinary prefills are"
             raise SelfCheckError(self._name, what, first / NOISE_MARGIN, _BLIND / NOISE_MARGIN)
-        self._expected = self._one_after_another(self._pieces[::2])
 
     def eager(self) -> float:
         """The largest error."""

@@ -12,21 +12,23 @@ from scr.spans import Tokens
 from scr_kernels import Moves
 from scr_sglang.forward.draft import draft_runner
 from scr_sglang.memory.cache import cache_of
-from scr_sglang.rope import layers_with_entries
+from scr_sglang.profile import loaded
 from scr_sglang.seams import Runner
 from scr_sglang.support import UnsupportedError
 
 NOISE_MARGIN = 4  # A tolerance, in multiples of the noise that was measured.
 _POISON = 100.0
+_FLAGS = "--attention-backend or --kv-cache-dtype"
 
 
 class SelfCheckError(RuntimeError):
     def __init__(self, check: str, what: str, error: float, tolerance: float) -> None:
         self.finding = f"{what} off by {error:.3g} (relative; {tolerance:.3g} is allowed)"
+        # Keys are turned before any attention backend sees them.
+        others = "Serve" if check == "rotation" else f"Try another {_FLAGS}, or serve"
         super().__init__(
-            f"Suffix Cache Reuse failed its {check} self-check: {self.finding}. Try another "
-            "--attention-backend or --kv-cache-dtype, or serve this model without Suffix Cache "
-            "Reuse."
+            f"Suffix Cache Reuse failed its {check} self-check: {self.finding}. "
+            f"{others} this model without Suffix Cache Reuse."
         )
 
 
@@ -38,7 +40,8 @@ class Pool:
         self.layers = list(getattr(pool, "full_attention_layer_id_mapping", ())) or list(
             range(pool.start_layer, pool.start_layer + pool.layer_num)
         )
-        self.layers = sorted(layers_with_entries(runner.model) & {*self.layers}) or self.layers
+        self.profile = loaded(runner)
+        self.layers = sorted(self.profile.ropes.keys() & self.layers) or self.layers
         kinds = getattr(pool, "layers_mapping", {})  # Only a pool with a part for windows has it.
         self.sliding: list[bool] = [kinds.get(layer, (0, False))[1] for layer in self.layers]
         entries = [pool.get_key_buffer(layer) for layer in self.layers]

@@ -3,60 +3,94 @@
 So its entries at position 1, relocated far away, must be what the model computes there.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import numpy as np
 import torch
+from sglang.srt.layers.radix_attention import RadixAttention
 from triton import knobs
 
 from scr_kernels import KVLayers, Moves, Rope, TorchRelocator, TritonRelocator
 from scr_sglang.forward.splice import Splice
-from scr_sglang.rope import layer_ropes
 from scr_sglang.scheduler.inline import prefill
 from scr_sglang.scheduler.selfcheck.probe import NOISE_MARGIN, Probe, SelfCheckError, errors
 from scr_sglang.seams import Batch
 from scr_sglang.support import UnsupportedError
 
 _FAR = 20_011
+_NO_SINK = -1e4  # A score that takes no weight.
 
 
 def prove_rotation(probe: Probe, scratch: torch.Tensor) -> float:
     """Give the cache its relocators. Returns the largest error."""
     scheduler, token = probe.scheduler, probe.prompt(1)
     far = min(_FAR, scheduler.model_config.context_len - 2)
-    with prefill(scheduler, token, _at(far)) as done:
-        keys, values = probe.keys(done.slots), probe.values(done.slots)
-    with prefill(scheduler, token, _at(1)) as done:
-        again = probe.values(done.slots)
-    with prefill(scheduler, token, _at(1)) as done:
-        noise = errors(probe.values(done.slots), again).flatten().cummax(0).values
-        # The model's own angles are float32.
-        tolerances = probe.rounding + far * 2.0**-22 + 1e-5 + NOISE_MARGIN * noise
-
-        def move(ropes: list[Rope]) -> torch.Tensor:
-            _give_relocators(probe, ropes)
+    with _without_sinks(probe):
+        with prefill(scheduler, token, _at(far)) as done:
+            keys, values = probe.keys(done.slots), probe.values(done.slots)
+        with prefill(scheduler, token, _at(1)) as done:
+            again = probe.values(done.slots)
+        with prefill(scheduler, token, _at(1)) as done:
+            noise = errors(probe.values(done.slots), again).flatten().cummax(0).values
+            _give_relocators(probe, list(_best_ropes(probe, probe.keys(done.slots), keys, far - 1)))
             probe.move(done.slots, scratch, far - 1)
-            return errors(probe.keys(scratch), keys).flatten()
 
-        ropes = []
-        for pool in probe.pools:
-            declared = layer_ropes(pool.runner.model)
-            ropes += [declared.get(layer, Rope()) for layer in pool.layers]
-        found = move(ropes)
-        # Some models build a rotary module for layers that do not use it.
-        unturned = errors(probe.keys(done.slots), keys).flatten()
-        if (unused := (unturned < found) & (unturned <= tolerances)).any():
-            found = move([Rope() if no else rope for no, rope in zip(unused, ropes, strict=True)])
-
+    # The model's own angles are float32.
+    tolerances = probe.rounding + far * 2.0**-22 + 1e-5 + NOISE_MARGIN * noise
     if (errors(probe.values(scratch), values).flatten() > tolerances).any():
-        model = type(probe.runner.model).__name__
-        raise UnsupportedError(f"{model}, whose values depend on absolute positions")
+        raise UnsupportedError(
+            f"{probe.cache.profile.name}, whose values depend on absolute positions"
+        )
+    found = errors(probe.keys(scratch), keys).flatten()
     for layer, error, tolerance in zip(
         probe.names, found.tolist(), tolerances.tolist(), strict=True
     ):
         if error > tolerance:
             raise SelfCheckError("rotation", f"{layer}'s keys are", error, tolerance)
     return float(found.max())
+
+
+@contextmanager
+def _without_sinks(probe: Probe) -> Iterator[None]:
+    """Beside a sink, a lone token's weight depends on its score, and so on how RoPE rounds.
+
+    In bfloat16 that error grows with depth, until it looks like a model with absolute positions.
+    """
+
+    def switch_off(_: object, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        if (sinks := kwargs.get("sinks")) is None:
+            return args, kwargs
+        return args, {**kwargs, "sinks": torch.full_like(sinks, _NO_SINK)}
+
+    with ExitStack() as hooks:
+        for module in (module for pool in probe.pools for module in pool.runner.model.modules()):
+            if isinstance(module, RadixAttention):
+                hooks.enter_context(module.register_forward_pre_hook(switch_off, with_kwargs=True))
+        yield
+
+
+def _best_ropes(probe: Probe, near: torch.Tensor, far: torch.Tensor, shift: int) -> Iterator[Rope]:
+    """Yield, for each layer, the candidate that turns its `near` key closest to its `far` one."""
+    layers = [
+        (pool.profile.ropes.get(layer, [Rope()]), buffer.shape[1:])
+        for pool in probe.pools
+        for layer, buffer in zip(pool.layers, pool.keys, strict=True)
+    ]
+    for (ropes, shape), *pair in zip(layers, near, far, strict=True):
+        key, expected = (each[0, : shape.numel()] for each in pair)
+        fitting = [rope for rope in ropes if 2 * rope.pairs <= shape[-1]]
+        turned = torch.stack([_turned(key.view(shape), rope, shift) for rope in fitting])
+        yield fitting[int(errors(turned.flatten(1), expected).argmin())]
+
+
+def _turned(key: torch.Tensor, rope: Rope, shift: int) -> torch.Tensor:
+    """Turn a key on the host, so that no kernel is compiled for a candidate that loses."""
+    keys, slots = torch.stack([key, key]), torch.arange(2, device="cpu")
+    moves = Moves(slots[:1], slots[1:], [1], [shift])
+    TorchRelocator(KVLayers([keys], [keys.clone()], [rope]))(moves)
+    return keys[1]
 
 
 def _give_relocators(probe: Probe, ropes: list[Rope]) -> None:

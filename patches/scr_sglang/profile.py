@@ -1,0 +1,43 @@
+"""The profile of a loaded model: what its config tells, and what only its modules and flags do."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from sglang.srt.runtime_context import get_context, mamba_checkpoint_grid
+
+from scr.profile import Profile
+from scr_kernels import Rope
+from scr_sglang import rope
+
+# With these, SGLang gives images other positions or embeds them in another way.
+_IMAGE_FLAGS = ("rl_on_policy_target", "enable_adaptive_dispatch_to_encoder")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class LoadedProfile(Profile):
+    name: str  # Of its architecture.
+    # By layer with entries of its own: the ways in which its keys may turn. The self-check finds
+    # out which one holds.
+    ropes: Mapping[int, Sequence[Rope]]
+
+
+def configured(model_config: Any) -> Profile:
+    """Read SGLang's `ModelConfig`, which knows where each family keeps its text config."""
+    text = model_config.hf_text_config.to_dict()
+    return Profile.of({**model_config.hf_config.to_dict(), "text_config": text})
+
+
+def loaded(runner: Any) -> LoadedProfile:
+    known, flags = configured(runner.model_config), get_context().resolved_server_args_dict()
+    sees = getattr(runner.model, "visual", None) is not None
+    grid = mamba_checkpoint_grid(runner.page_size) if known.hybrid else known.checkpoint_grid
+    return LoadedProfile(
+        hybrid=known.hybrid,
+        checkpoint_grid=grid,
+        images=known.images and sees and not any(flags.get(name) for name in _IMAGE_FLAGS),
+        flops=known.flops,
+        varying_ropes=(*known.varying_ropes, *rope.unreadable(runner.model)),
+        name=runner.model_config.hf_config.architectures[0],
+        ropes=rope.candidates(runner.model),
+    )
