@@ -28,9 +28,9 @@ def build(
     head[list(COMMON_TOKENS)] = torch.tensor([[20], [-20]]) * head[COMMON_TOKENS[0]]
     last = f"model.layers.{config['num_hidden_layers'] - 1}."
     layer = {
-        name.removeprefix(last): _like(weight)
+        name.partition(last)[2]: _like(weight)
         for name, weight in load_file((llama or base) / "model.safetensors").items()
-        if name.startswith(last)
+        if last in name
     }
     flags: list[object] = ["--speculative-algorithm", algorithm]
     flags += ["--speculative-num-draft-tokens", 3 + branches]
@@ -64,7 +64,8 @@ def build(
 
 
 def _config(model: Path) -> dict[str, Any]:
-    return dict(json.loads((model / "config.json").read_bytes()))
+    config = json.loads((model / "config.json").read_bytes())
+    return dict(config.get("text_config") or config)
 
 
 def _like(weight: torch.Tensor) -> torch.Tensor:

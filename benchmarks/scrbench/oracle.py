@@ -10,6 +10,7 @@ import sys
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -27,8 +28,8 @@ from scr.spans import Span
 from scrbench.client import Reply
 from scrbench.sight import Sight
 
-# On a logprob. GPU kernels take no float32, and float16 rounds by about this much.
-TOLERANCES = {"float32": 1e-3, "float16": 5e-2}
+# On a logprob. GPU kernels take no float32, and the others round by about this much.
+TOLERANCES = {"float32": 1e-3, "float16": 5e-2, "fp8_e4m3": 5e-2}
 
 # By attention layer: its two cached tensors, each [1, heads, tokens, size].
 Entries = dict[int, tuple[torch.Tensor, torch.Tensor]]
@@ -63,6 +64,8 @@ class Oracle:
         self._config = self.model.config.get_text_config()
         self._kinds = getattr(self._config, "layer_types", None) or []
         self.linear_layers = [i for i, kind in enumerate(self._kinds) if kind == "linear_attention"]
+        # For latent attention, Transformers caches the rotary part second.
+        self._rotary_part = int(hasattr(self._config, "kv_lora_rank"))
 
     @torch.no_grad()
     def run(
@@ -80,8 +83,7 @@ class Oracle:
         The prompt's snapshot has not seen its last `withheld` tokens.
         """
         tokens, done = [*prompt, *reply], 0
-        # Without a config, a sliding-window layer keeps all its entries too.
-        cache = DynamicCache(config=self._config if self.linear_layers else None)
+        cache = self._new_cache()
         positions = self._positions(tokens)
         for span in spans:
             assert source is not None
@@ -89,8 +91,8 @@ class Oracle:
             self._forward(tokens, done, span.target, cache, 1)
             for layer, entries in source.entries.items():
                 parts = [tensor[:, :, span.source : span.source_end] for tensor in entries]
-                if rotate:  # For latent attention, Transformers caches the rotary part second.
-                    turned = int(hasattr(self._config, "kv_lora_rank"))
+                if rotate and layer in self.rotating_layers:
+                    turned = self._rotary_part
                     parts[turned] = self._move(
                         parts[turned], old, positions[..., span.target : span.end], layer
                     )
@@ -111,15 +113,25 @@ class Oracle:
                 logits += self._forward(tokens, done, stop, cache, keep)
             states.append(self._state(cache))
             done = stop
-        layers = (item for item in enumerate(cache.layers) if item[0] not in self.linear_layers)
         return Transcript(
             tokens,
-            {index: (layer.keys, layer.values) for index, layer in layers},
+            self._entries(cache),
             torch.stack(logits)[:-1].log_softmax(-1).cpu(),
             {"prompt": states[:1], "reply": states[:0:-1]},
             spans[0].target if spans else len(tokens),
             spliced,
         )
+
+    @cached_property
+    @torch.no_grad()
+    def rotating_layers(self) -> set[int]:
+        """The layers with RoPE: those in which a lone token's key depends on its position."""
+        keys = []
+        for position in (0, 100):
+            cache, given = self._new_cache(), torch.tensor([[position]], device=self.model.device)
+            self.model(torch.full_like(given, 1000), position_ids=given, past_key_values=cache)
+            keys.append({n: both[self._rotary_part] for n, both in self._entries(cache).items()})
+        return {n for n, key in keys[0].items() if (key - keys[1][n]).norm() > 1e-3 * key.norm()}
 
     def exact_error(self, prompt: Sequence[int], reply: Reply) -> float:
         return max(token_errors(self.run(prompt, reply.tokens), reply))
@@ -135,6 +147,14 @@ class Oracle:
             return []
         rest = self.run(source.tokens[:position], [], [Span(0, 0, start)], source, False, state)
         return rest.states["prompt"]
+
+    def _new_cache(self) -> Any:
+        """Without a config, a sliding-window layer keeps all its entries too."""
+        return DynamicCache(config=self._config if self.linear_layers else None)
+
+    def _entries(self, cache: Any) -> Entries:
+        layers = (item for item in enumerate(cache.layers) if item[0] not in self.linear_layers)
+        return {index: (layer.keys, layer.values) for index, layer in layers}
 
     def _decoding(self) -> AbstractContextManager[object]:
         if self.decoding_window is None:
@@ -163,7 +183,7 @@ class Oracle:
         self, keys: torch.Tensor, old: torch.Tensor, new: torch.Tensor, layer: int
     ) -> torch.Tensor:
         """Undo the rotation of the source positions, and apply that of the target's."""
-        apply = sys.modules[type(self.model).__module__].apply_rotary_pos_emb
+        apply = sys.modules[type(self.model.get_decoder()).__module__].apply_rotary_pos_emb
         rotary = self.model.get_decoder().rotary_emb
         per_kind = "layer_type" in inspect.signature(rotary.forward).parameters
 

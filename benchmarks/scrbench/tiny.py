@@ -109,16 +109,25 @@ FAMILIES: dict[str, dict[str, Any]] = {
     "qwen3_5": {"model_type": "qwen3_5_text", **_QWEN3_5},
     "qwen3_5_vision": {"model_type": "qwen3_5_text", **_QWEN3_5},
     "qwen3_5_moe": {"model_type": "qwen3_5_moe_text", **_QWEN3_5, **_EXPERTS},
+    "qwen3_5_moe_vision": {"model_type": "qwen3_5_moe_text", **_QWEN3_5, **_EXPERTS},
     "qwen3_next": {"model_type": "qwen3_next", **_HYBRID, **_EXPERTS},
     "minimax_m2": {
         "model_type": "minimax_m2",
         "num_local_experts": 4,
         "num_experts_per_tok": 2,
         "rotary_dim": 32,
-        "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5},
+        "scoring_func": "sigmoid",
+        "use_routing_bias": True,
+        "use_qk_norm": True,
+        "rope_parameters": {
+            "rope_type": "default",
+            "rope_theta": 1e4,
+            "partial_rotary_factor": 0.5,
+        },
     },
     "ministral3": {  # As Devstral Small 2, whose queries grow with their position.
         "model_type": "ministral3",
+        "original_max_position_embeddings": 128,  # SGLang reads it here, and Transformers below.
         "rope_parameters": {
             **_YARN,
             "original_max_position_embeddings": 128,
@@ -132,7 +141,12 @@ FAMILIES: dict[str, dict[str, Any]] = {
     "cohere": {"model_type": "cohere", "logit_scale": 1.0, "tie_word_embeddings": True},
     "gpt2": {"model_type": "gpt2", "num_key_value_heads": 4, "head_dim": 16, "n_inner": 128},
 }
-_WITH_VISION = {"qwen3_5_vision": vision.qwen, "gemma4": vision.gemma}
+_WITH_VISION = {
+    "qwen3_5_vision": vision.qwen,
+    "qwen3_5_moe_vision": vision.qwen,
+    "gemma4": vision.gemma,
+    "ministral3": vision.mistral,
+}
 
 
 def build(family: str, folder: Path, seed: int = 0, **changes: Any) -> Path:
@@ -151,6 +165,15 @@ def build(family: str, folder: Path, seed: int = 0, **changes: Any) -> Path:
     model.save_pretrained(folder)
     AutoTokenizer.from_pretrained(DEFAULT_MODEL).save_pretrained(folder)
     return folder
+
+
+def deep(family: str, layers: int) -> dict[str, Any]:
+    """The changes to `build` that repeat the family's pattern of layers, and add experts."""
+    settings, changes = FAMILIES[family], {"num_hidden_layers": layers}
+    patterns = (name for name in ("layer_types", "no_rope_layers") if name in settings)
+    experts = {name: 32 for name in ("num_experts", "num_local_experts") if name in settings}
+    dense = {name: layers for name in ("first_k_dense_replace",) if name in settings}
+    return changes | experts | dense | {n: (settings[n] * layers)[:layers] for n in patterns}
 
 
 def add_vision(base: Path, folder: Path) -> Path:

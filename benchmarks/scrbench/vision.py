@@ -25,6 +25,11 @@ _GEMMA_MARKS = {
     "boa_token": "<|audio>",
     "eoa_token": "<audio|>",
 }
+_MISTRAL_MARKS = {
+    "image_token": "[IMG]",
+    "image_break_token": "[IMG_BREAK]",
+    "image_end_token": "[IMG_END]",
+}
 _QWEN_TEMPLATE = """\
 {%- for message in messages %}<|im_start|>{{ message.role }}
 {% if message.content is string %}{{ message.content }}
@@ -76,11 +81,23 @@ def gemma(text: Any, folder: Path) -> Path:
     return folder
 
 
+def mistral(text: Any, folder: Path) -> Path:
+    """As Devstral Small 2 ships, with Pixtral's encoder."""
+    encoder = {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 32, "head_dim": 16}
+    encoder |= {"num_attention_heads": 2, "patch_size": 14, "image_size": 112}
+    _save("mistral3", text, encoder, _MISTRAL_MARKS, folder)
+    settings = {"processor_class": "PixtralProcessor", "patch_size": 14, "spatial_merge_size": 2}
+    images = {"image_processor": {"image_processor_type": "PixtralImageProcessor"}}
+    (folder / "processor_config.json").write_text(json.dumps(settings | images))
+    return folder
+
+
 def _save(
     kind: str, text: Any, encoder: Mapping[str, Any], marks: Mapping[str, str], folder: Path
 ) -> None:
     ids = {f"{name}_id": number for number, name in enumerate(marks, _FIRST_MARK)}
     parts = {"text_config": text.config.to_dict(), "vision_config": dict(encoder)}
+    parts["tie_word_embeddings"] = text.config.tie_word_embeddings
     model = AutoModelForImageTextToText.from_config(AutoConfig.for_model(kind, **parts, **ids))
     model.model.language_model.load_state_dict(text.model.state_dict())
     model.lm_head.load_state_dict(text.lm_head.state_dict())

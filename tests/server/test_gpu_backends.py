@@ -1,28 +1,43 @@
-"""The GPU backends' own code, on spliced batches, with PyTorch in place of their kernels."""
+"""More of the GPU backends than the launch matrix has: a real trace, batches, and chosen backends."""
 
 import pytest
 
+from scrbench.workloads import from_trace
+
 pytestmark = pytest.mark.cpu_only
+slow = pytest.mark.slow
 
 
-def serve(lab, backend, page_size, family):
-    flags = ["--prefill-attention-backend", "torch_native", "--page-size", page_size]
-    flags += ["--decode-attention-backend", "scr_cpu", "--chunked-prefill-size", 256]
-    flags += ["--max-running-requests", 2, "--context-length", 2048, "--skip-server-warmup"]
-    env = {"TEST_PATCH": "support.gpu_kernels:install", "TEST_BACKEND": backend}
-    return lab.serve(*flags, model=lab.model(family), env=env, interpret=True)
+def serve(lab, card, flags, family="llama"):
+    flags = [*flags.split(), "--chunked-prefill-size", 256, "--max-running-requests", 2]
+    return lab.serve(*flags, "--context-length", 2048, model=lab.model(family), card=card)
+
+
+def test_a_real_trace_on_flashinfer_with_the_triton_kernel(lab, traces):
+    with lab.serve("--max-total-tokens", 65536, card=80) as running:
+        assert "FlashInferAttnBackend.forward_extend" in running.server.output()
+        assert "relocating with TritonRelocator" in running.server.output()
+        (script,), session = (
+            from_trace(traces / "swe-agent.jsonl", running.model),
+            running.session(),
+        )
+        stock = [running.client.generate(p, 1, cache_salt="stock").report for p in script.turns]
+        ours = [session.send(prompt, 1) for prompt in script.turns]
+    computed = [sum(report.computed_tokens for report in own) for own in (ours, stock)]
+    print(f"{computed[0]} of {computed[1]} tokens computed")
+    assert computed[0] <= 0.35 * computed[1]
 
 
 @pytest.mark.parametrize(
-    ("backend", "page_size", "class_name"),
+    ("card", "flags", "class_name"),
     [
-        ("fa3", 1, "FlashAttentionBackend"),
-        pytest.param("flashinfer", 1, "FlashInferMLAAttnBackend", marks=pytest.mark.slow),
-        ("trtllm_mla", 64, "TRTLLMMLABackend"),
+        (90, "", "FlashAttentionBackend"),
+        pytest.param(100, "--attention-backend flashinfer", "FlashInferMLAAttnBackend", marks=slow),
+        pytest.param(100, "", "TRTLLMMLABackend", marks=slow),
     ],
 )
-def test_latent_attention(lab, editor, backend, page_size, class_name):
-    with serve(lab, backend, page_size, "deepseek_v3") as running:
+def test_latent_attention(lab, editor, card, flags, class_name):
+    with serve(lab, card, flags, "deepseek_v3") as running:
         assert f"{class_name}.forward_extend" in running.server.output()
         running.run_chain(4, size=300, new_tokens=2)
 
@@ -33,17 +48,23 @@ def test_latent_attention(lab, editor, backend, page_size, class_name):
         assert report.spans[0].target == 256
 
 
+APART = "--prefill-attention-backend flashinfer --decode-attention-backend fa3"
+
+
 @pytest.mark.parametrize(
-    ("backend", "page_size", "class_name"),
+    ("card", "flags", "class_name"),
     [
-        ("fa3", 1, "FlashAttentionBackend"),
-        pytest.param("fa4", 128, "FlashAttentionBackend", marks=pytest.mark.slow),
-        pytest.param("flashinfer", 1, "FlashInferAttnBackend", marks=pytest.mark.release),
-        ("trtllm_mha", 64, "TRTLLMHAAttnBackend"),
+        pytest.param(80, "", "FlashInferAttnBackend", marks=pytest.mark.release),
+        pytest.param(90, "", "FlashAttentionBackend", marks=slow),
+        pytest.param(100, "", "TRTLLMHAAttnBackend", marks=slow),
+        (120, "--attention-backend trtllm_mha", "TRTLLMHAAttnBackend"),  # With another kernel.
+        pytest.param(90, "--attention-backend trtllm_mha", "TRTLLMHAAttnBackend", marks=slow),
+        pytest.param(100, "--attention-backend fa4", "FlashAttentionBackend", marks=slow),
+        (90, APART, "FlashInferAttnBackend"),
     ],
 )
-def test_spliced_batches_equal_the_oracle(lab, editor, backend, page_size, class_name):
-    with serve(lab, backend, page_size, "llama") as running:
+def test_spliced_batches_equal_the_oracle(lab, editor, card, flags, class_name):
+    with serve(lab, card, flags) as running:
         assert f"{class_name}.forward_extend" in running.server.output()
         running.run_chain(4, size=400, new_tokens=2)
 
@@ -59,14 +80,8 @@ def test_spliced_batches_equal_the_oracle(lab, editor, backend, page_size, class
         assert f"#new-seq: 2, #new-token: {computed}," in running.server.output()
 
 
-@pytest.mark.parametrize(
-    ("backend", "page_size", "family"),
-    [
-        ("fa3", 1, "gpt_oss"),
-        ("trtllm_mha", 64, "gemma4"),
-        pytest.param("trtllm_mha", 64, "gpt_oss", marks=pytest.mark.slow),
-    ],
-)
-def test_a_sliding_window_pool(lab, backend, page_size, family):
-    with serve(lab, backend, page_size, family) as running:
+@slow
+@pytest.mark.parametrize(("card", "family"), [(90, "gpt_oss"), (100, "gemma4"), (100, "gpt_oss")])
+def test_a_sliding_window_pool(lab, card, family):
+    with serve(lab, card, "", family) as running:
         running.run_chain(4, size=500, new_tokens=2)

@@ -10,8 +10,7 @@ GRAPHS = ["--cuda-graph-backend-prefill", "breakable", "--cuda-graph-bs-prefill"
 def serve(lab, *flags, family="llama", **env):
     if not lab.gpu_backend:
         env["TEST_PATCH"] = "support.graphs:install"
-    model, interpret = lab.model(family), "TEST_BACKEND" in env
-    return lab.serve(*GRAPHS, *flags, model=model, env=env, interpret=interpret)
+    return lab.serve(*GRAPHS, *flags, model=lab.model(family), env=env)
 
 
 def replays_an_edit(running, editor):
@@ -25,18 +24,11 @@ def replays_an_edit(running, editor):
     return passes[-1] == "True"
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3_5"])
+@pytest.mark.parametrize("family", ["llama", pytest.param("qwen3_5", marks=pytest.mark.release)])
 def test_a_replayed_pass_gets_the_gaps_and_their_positions(lab, editor, family):
     with serve(lab, "--scr-hybrid-prefix", "reuse", family=family) as running:
         assert replays_an_edit(running, editor)
         running.run_chain(8)
-
-
-@pytest.mark.cpu_only
-def test_replayed_through_flash_attention(lab, editor):
-    flags = ["--prefill-attention-backend", "torch_native", "--decode-attention-backend", "scr_cpu"]
-    with serve(lab, *flags, "--skip-server-warmup", TEST_BACKEND="fa3") as running:
-        assert replays_an_edit(running, editor)
 
 
 @pytest.mark.cpu_only

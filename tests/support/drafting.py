@@ -23,15 +23,15 @@ def dictate():
 
 
 def the_draft_turns_as_the_target_does():
-    from scr_sglang.scheduler.selfcheck import rotation
+    from scr_sglang import rope
 
-    right, seen = rotation.layer_ropes, []
+    right, seen = rope.candidates, []
 
     def first(model):
         seen.append(right(model))
         return seen[0]
 
-    rotation.layer_ropes = first
+    rope.candidates = first
 
 
 def the_draft_reads_across_spans():

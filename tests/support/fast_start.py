@@ -18,7 +18,7 @@ from scr_sglang import launch
 from scr_sglang.cpu import mode
 
 MODELS = ("llama", "mistral", "qwen2", "qwen3", "gemma3", "gemma4", "gpt2", "gpt_oss")
-MODELS += ("deepseek_v2", "transformers")
+MODELS += ("deepseek_v2", "minimax_m2", "ministral3", "pixtral", "transformers")
 
 
 def import_sglang():
@@ -30,6 +30,14 @@ def import_sglang():
     importlib.import_module("sgl_kernel")
     for name in ("entrypoints.http_server", "managers.scheduler", "models.registry"):
         importlib.import_module(f"sglang.srt.{name}")
+    # For Mistral 3, SGLang would import every model of Transformers to learn these two names.
+    from sglang.srt.models.llava import LlavaForConditionalGeneration as Llava
+
+    names = {
+        "PixtralVisionConfig": "PixtralVisionModel",
+        "Ministral3Config": "Ministral3ForCausalLM",
+    }
+    Llava._config_cls_name_to_arch_name_mapping = lambda *_: names
     # For gpt-oss, the Responses route would download the Harmony vocabulary.
     from sglang.srt.entrypoints.openai import serving_responses
 
@@ -47,6 +55,8 @@ def serve(flags, env, log):
     multiprocessing.set_start_method = lambda *args, **kwargs: None
     # SGLang read this switch before the fork.
     sys.modules["sglang.srt.managers.scheduler"].TEST_RETRACT = "SGLANG_TEST_RETRACT" in env
+    if card := os.environ.get("TEST_CARD"):
+        pkgutil.resolve_name("support.cards:install")(int(card))
     if patch := os.environ.get("TEST_PATCH"):
         pkgutil.resolve_name(patch)()
     launch.main(flags)

@@ -1,38 +1,39 @@
-"""SGLang's GPU attention backends on a CPU.
+"""PyTorch in place of the GPU attention kernels. Each reads only what the kernel documents."""
 
-Their metadata code and `forward_extend` are the real ones. Only the attention kernels are
-replaced, each by PyTorch that reads nothing but the arguments that the kernel documents.
-"""
-
-import os
-import sys
-import types
 from itertools import pairwise
 
 import torch
 
-from support import faults
 
-
-def attend(q, k, v, scale, causal=True, window=-1, sinks=None):
+def attend(q, k, v, scale, causal=True, window=-1, sinks=None, seen=None):
     """`[tokens, heads, size]`; the mask is aligned to the last key. Also returns the LSE."""
-    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    k, v = (x.to(q.dtype).repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
     scores = torch.einsum("qhd,khd->hqk", q, k) * scale
     distance = torch.arange(len(k) - len(q), len(k))[:, None] - torch.arange(len(k))
     hidden = (distance < 0) & causal
     if window is not None and window >= 0:
         hidden |= distance > window
-    scores = scores.masked_fill(hidden, -torch.inf)
-    total = scores.logsumexp(-1)
+    if seen is not None:
+        hidden = ~seen.view_as(hidden).bool()
+    total = scores.masked_fill_(hidden, -torch.inf).logsumexp(-1)
     if sinks is not None:
         total = total.logaddexp(sinks[:, None].float())
-    return torch.einsum("hqk,khd->qhd", (scores - total[..., None]).exp(), v), total.T
+    weights = scores.sub_(total[..., None]).exp_().nan_to_num_()  # A query may see no key.
+    return torch.einsum("hqk,khd->qhd", weights, v), total.T
+
+
+def into(out, result):
+    """As a kernel does, this leaves the rows with which a graph pads its batch."""
+    if out is None:
+        return result
+    out[: len(result)] = result
+    return out
 
 
 def paged(q, k_pages, v_pages, table, lengths, offsets, longest, scale, *mask):
     """Pages are `[pages, page size, heads, size]`."""
     assert len(table) == len(lengths) == len(offsets) - 1
-    assert offsets[-1] == len(q)
+    assert offsets[-1] <= len(q)
     assert offsets.diff().max() <= longest
     outputs = []
     for pages, length, (start, end) in zip(table, lengths, pairwise(offsets), strict=True):
@@ -49,15 +50,18 @@ def flash_attn_with_kvcache(
     mask = rest["causal"], rest.get("window_size", [-1])[0], rest.get("sinks")
     if rest.get("qv") is not None:  # Latent attention: the values are a part of the keys too.
         q, k_cache = torch.cat([q, rest["qv"]], -1), torch.cat([k_cache, v_cache], -1)
-    return paged(q, k_cache, v_cache, *shape, rest["softmax_scale"], *mask)
+    out = paged(q, k_cache, v_cache, *shape, rest["softmax_scale"], *mask)
+    return into(rest.get("out"), out)
 
 
-def ragged(q, k, v, queries, keys, scale, causal, window=-1):
+def ragged(q, k, v, queries, keys, scale, causal, window=-1, mask=None):
+    """`mask` has each sequence's queries by its keys, end to end."""
     assert queries[-1] == len(q)
-    parts = [
-        attend(q[a:b], k[c:d], v[c:d], scale, causal, window)
-        for (a, b), (c, d) in zip(pairwise(queries), pairwise(keys), strict=True)
-    ]
+    parts, done = [], 0
+    for (a, b), (c, d) in zip(pairwise(queries), pairwise(keys), strict=True):
+        seen = None if mask is None else mask[done : done + (b - a) * (d - c)]
+        parts.append(attend(q[a:b], k[c:d], v[c:d], scale, causal, window, seen=seen))
+        done += (b - a) * (d - c)
     return tuple(map(torch.cat, zip(*parts, strict=True)))
 
 
@@ -82,7 +86,57 @@ def trtllm_batch_context_with_kv_cache(
     out = paged(
         query, *pages, *shape, rest["bmm1_scale"], True, rest["window_left"], rest.get("sinks")
     )
-    return out * rest["bmm2_scale"]
+    return into(rest.get("out"), out * rest["bmm2_scale"])
+
+
+def trtllm_batch_decode_with_kv_cache(*, query, kv_cache, block_tables, seq_lens, **rest):
+    each = rest.get("q_len_per_req", 1)
+    shape = block_tables, seq_lens, torch.arange(len(seq_lens) + 1) * each, each
+    pages = (x.transpose(1, 2) for x in kv_cache)
+    mask = True, rest["window_left"], rest.get("sinks")
+    out = paged(query, *pages, *shape, rest["bmm1_scale"], *mask)
+    return into(rest.get("out"), out * rest["bmm2_scale"])
+
+
+def trtllm_fmha_v2_prefill(qkv, *, input_layout, block_tables, seq_lens, cum_seq_lens_q, **rest):
+    assert (input_layout, rest["mask_mode"]) == ("Q_PAGED_KV_NHD", "causal")
+    assert rest["batch_size"] == len(seq_lens)
+    assert rest["cum_seq_lens_kv"].diff().tolist() == seq_lens.tolist()
+    query, pages = qkv
+    if torch.is_tensor(pages):
+        pages = pages.unbind(1)
+    else:  # The table has a second row, which counts the values' pages from the keys' address.
+        block_tables = block_tables[:, 0]
+    shape = block_tables, seq_lens, cum_seq_lens_q, rest["max_q_len"]
+    out = paged(query, *pages, *shape, rest["bmm1_scale"], True, rest["window_left"], rest["sinks"])
+    return into(rest["out"], out * rest["bmm2_scale"])
+
+
+def trtllm_batch_decode_with_kv_cache_mla(*, query, kv_cache, block_tables, seq_lens, **rest):
+    rows, each = query.shape[:2]
+    entries = kv_cache.transpose(1, 2)
+    pages = entries, entries[..., : rest["kv_lora_rank"]]
+    shape = block_tables, seq_lens, torch.arange(rows + 1) * each, each
+    return paged(query.flatten(0, 1), *pages, *shape, rest["bmm1_scale"]).unflatten(0, (rows, each))
+
+
+def extend_attention_fwd(q, k, v, out, keys, values, queries, offsets, slots, *more, **rest):
+    """Triton's. It reads the prefix from the pool, and the new entries from its arguments."""
+    _chain_mask, causal, _, longest, _, _, scale = more
+    assert queries.diff().max() <= longest
+    mask = causal, rest.get("sliding_window_size"), rest.get("sinks")
+    for (a, b), (c, d) in zip(pairwise(queries), pairwise(offsets), strict=True):
+        own, seen = slots[c:d].long(), (k[a:b], v[a:b])
+        if c < d:
+            seen = map(torch.cat, zip((keys[own], values[own]), seen, strict=True))
+        out[a:b] = attend(q[a:b], *seen, scale, *mask)[0]
+
+
+def decode_attention_fwd(q, keys, values, out, offsets, slots, *more, sinks=None, **_):
+    scale = more[4]
+    for row, (start, end) in enumerate(pairwise(offsets[: len(q) + 1])):
+        own = slots[start:end].long()
+        out[row] = attend(q[row, None], keys[own], values[own], scale, sinks=sinks)[0][0]
 
 
 class Wrapper:
@@ -97,6 +151,8 @@ class Wrapper:
     def begin_forward(self, qo_indptr, kv_indptr, indices=None, last_page_len=None, *_, **rest):
         self.plan = qo_indptr.tolist(), kv_indptr.tolist(), indices
         self.size = rest.get("head_dim_qk")
+        # The CPU's speculation writes a draft's mask in another form. A chain's is the causal one.
+        self.mask = rest.get("custom_mask")
         if torch.is_tensor(indices):
             assert last_page_len.tolist() == [1] * (len(qo_indptr) - 1)
 
@@ -105,10 +161,20 @@ class Wrapper:
         assert self.size in (None, q.shape[-1])
         if len(kv) == 1:
             kv = [x[indices[: keys[-1]].long()].flatten(0, -3) for x in kv[0]]
-        return ragged(q, *kv, queries, keys, sm_scale, causal, window_left)
+        return ragged(
+            q, *kv, queries, keys, sm_scale, causal, window_left, None if causal else self.mask
+        )
 
     def forward(self, *args, **kwargs):
         return self.forward_return_lse(*args, **kwargs)[0]
+
+
+class DecodeWrapper(Wrapper):
+    def begin_forward(self, kv_indptr, indices, last_page_len, *_, **rest):
+        super().begin_forward(torch.arange(len(kv_indptr)), kv_indptr, indices, last_page_len)
+
+    def forward(self, *args, **kwargs):
+        return super().forward(*args, causal=True, **kwargs)
 
 
 class LatentWrapper:
@@ -132,96 +198,14 @@ def merge_state(a, a_lse, b, b_lse):
     return a.lerp(b, torch.sigmoid(b_lse - a_lse)[..., None]), None
 
 
-def flash_attention(runner, version):
-    kernels = types.ModuleType("kernels")
-    kernels.flash_attn_with_kvcache = flash_attn_with_kvcache
-    kernels.flash_attn_varlen_func = flash_attn_varlen_func
-    kernels.get_scheduler_metadata = None
-    sys.modules["sgl_kernel.flash_attn"] = sys.modules["sgl_fa3"] = kernels
-    sys.modules[f"sglang.kernels.ops.attention.flash_attention_v{version}"] = kernels
-    from sglang.srt.layers.attention import flashattention_backend as module
-
-    module.flash_attn_with_kvcache = flash_attn_with_kvcache
-    module.flash_attn_varlen_func = flash_attn_varlen_func
-    module.get_device_capability = lambda *_: (9, 0)
-    return module.FlashAttentionBackend(runner, fa_impl_ver=version)
+def rms_sumsq_serial(q, k):
+    """With the next, MiniMax M2's norm over the heads of all ranks."""
+    return torch.stack([q.square().sum(-1), k.square().sum(-1)])
 
 
-def flashinfer_module():
-    from sglang.srt.layers.attention import flashinfer_backend as module
-
-    module.BatchPrefillWithPagedKVCacheWrapper = Wrapper
-    module.BatchPrefillWithRaggedKVCacheWrapper = Wrapper
-    module.BatchDecodeWithPagedKVCacheWrapper = Wrapper
-    module._safe_merge_state = merge_state
-    module.should_use_tensor_core = lambda **_: True
-    return module
-
-
-def trtllm_mha(runner):
-    flashinfer_module()
-    from sglang.srt.layers.attention import trtllm_mha_backend as module
-
-    prefill = types.SimpleNamespace(
-        trtllm_batch_context_with_kv_cache=trtllm_batch_context_with_kv_cache
-    )
-    module.flashinfer = types.SimpleNamespace(prefill=prefill)
-    module.make_persistent_multi_ctas_kv_counter_buffer = lambda *_, **__: None
-    return module.TRTLLMHAAttnBackend(runner)
-
-
-def flashinfer_mla_module():
-    from sglang.srt.layers.attention import flashinfer_mla_backend as module
-
-    faults.no_pinned_memory()
-    module.BatchPrefillWithRaggedKVCacheWrapper = Wrapper
-    module.BatchMLAPagedAttentionWrapper = LatentWrapper
-    return module
-
-
-def flashinfer(runner):
-    if runner.use_mla_backend:
-        return flashinfer_mla_module().FlashInferMLAAttnBackend(runner)
-    return flashinfer_module().FlashInferAttnBackend(runner)
-
-
-def trtllm_mla(runner):
-    flashinfer_mla_module()
-    from sglang.srt.layers.attention import trtllm_mla_backend as module
-
-    prefill = types.SimpleNamespace(
-        trtllm_ragged_attention_deepseek=trtllm_ragged_attention_deepseek
-    )
-    module.flashinfer = types.SimpleNamespace(prefill=prefill)
-    module.make_persistent_multi_ctas_kv_counter_buffer = lambda *_, **__: None
-    module._jit_fixup_module = module.fixup_zero_kv_rows = lambda *_: None
-    return module.TRTLLMMLABackend(runner)
-
-
-def install():
-    """Serve `--prefill-attention-backend torch_native` with the backend in TEST_BACKEND.
-
-    SGLang would refuse the backend's own name on a CPU. MLA models choose their path by name.
-    """
-    from sglang.srt.arg_groups import choices, model_hook
-    from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
-    from sglang.srt.models.deepseek_common import attention_backend_handler, utils
-
-    from scr_sglang.support import models
-
-    name = os.environ["TEST_BACKEND"]
-    if name not in ("flashinfer", "trtllm_mla"):  # As gpt-oss and Gemma 4 ask for them.
-        model_hook.attention_backends_of = lambda _: ("triton", "triton")
-    ATTENTION_BACKENDS["torch_native"] = {
-        "fa3": lambda runner: flash_attention(runner, 3),
-        "fa4": lambda runner: flash_attention(runner, 4),
-        "flashinfer": flashinfer,
-        "trtllm_mha": trtllm_mha,
-        "trtllm_mla": trtllm_mla,
-    }[name]
-    if name in models.MLA_BACKENDS:
-        models.MLA_BACKENDS += ("torch_native",)
-        paths = attention_backend_handler.AttentionBackendRegistry
-        paths.register("torch_native", paths.get_handler(name))
-        choices.CHUNKED_PREFIX_CACHE_SUPPORTED_ATTENTION_BACKENDS.append("torch_native")
-        utils.FORWARD_ABSORB_CORE_ATTENTION_BACKENDS.append("torch_native")
+def rms_apply_serial(q, k, q_weight, k_weight, sums, ranks, eps):
+    parts = zip((q, k), (q_weight, k_weight), sums, strict=True)
+    return [
+        x * weight * (own[:, None] / (x.shape[-1] * ranks) + eps).rsqrt()
+        for x, weight, own in parts
+    ]

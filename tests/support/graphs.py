@@ -4,15 +4,15 @@ Only capture and replay are replaced. As a graph does, a replay runs the layers 
 tensors that the capture saw, so it knows nothing but what the runner copied into them.
 """
 
+import functools
 import os
-
-from support import gpu_kernels
 
 
 def capture_one(backend, shape_key, forward_fn, **_):
     layers = backend._cuda_graph_runner.layer_model
     forward = layers.forward
 
+    @functools.wraps(forward)  # SGLang passes the embeddings only if the signature takes them.
     def record(*args, **kwargs):
         backend._graphs[shape_key] = lambda: forward(*args, **kwargs)
         return forward(*args, **kwargs)
@@ -45,5 +45,4 @@ def install():
     BreakableCudaGraphBackend.capture_one = capture_one
     BreakableCudaGraphBackend.replay = replay
     module.PrefillCudaGraphRunner._capture = capture
-    if "TEST_BACKEND" in os.environ:
-        gpu_kernels.install()
+    module.is_cuda = lambda: True  # Elsewhere, MLA is captured in another form.

@@ -62,18 +62,21 @@ class Lab:
         self.model = cache(self._model)
         self.oracle = cache(Oracle)
 
-    def _model(self, family="llama", seed=0, **changes):
-        name = "-".join(map(str, (family, seed, *changes.values())))
+    def _model(self, family="llama", seed=0, layers=None, **changes):
+        name = "-".join(map(str, (family, seed, layers, *changes.values())))
+        changes |= tiny.deep(family, layers) if layers else {}
         return tiny.build(family, self.folder / name, seed, **changes)
 
     @contextmanager
-    def serve(self, *flags, model=None, env=None, fork=True, interpret=False):
-        """`interpret` lets Triton kernels run on the CPU."""
+    def serve(self, *flags, model=None, env=None, fork=True, interpret=False, card=None):
+        """`interpret` lets Triton kernels run on the CPU. `card` launches as on that card."""
         model = model or self.model()
         env = {**servers.STRICT_MEMORY_CHECKS, **(env or {})}
         base = ["--model-path", model, "--max-total-tokens", 16384, "--max-running-requests", 32]
-        if "TEST_PATCH" in env and (self.gpu_backend or not fork):
-            pytest.skip("only a server forked in the CPU mode takes a TEST_PATCH")
+        if card:
+            env["TEST_CARD"], interpret = str(card), True
+        if (card or "TEST_PATCH" in env) and (self.gpu_backend or not fork):
+            pytest.skip("only a server forked in the CPU mode takes a card or a TEST_PATCH")
         if self.gpu_backend:
             base += ["--attention-backend", self.gpu_backend, "--dtype", "float16"]
             base += ["--mem-fraction-static", 0.2]

@@ -1,0 +1,135 @@
+"""The cookbook's commands on each card, as SGLang resolves them there, through a start and an edit.
+
+All are resolved and checked in every run. `-m slow` serves those that `IN_CI` leaves out.
+"""
+
+import json
+import re
+import subprocess
+import sys
+from functools import cache
+
+import pytest
+from support.cards import MEMORY, STAND_INS
+from support.commands import ACCEPTED, PLAIN
+
+from scrbench import drafts
+from scrbench.oracle import TOLERANCES
+
+pytestmark = pytest.mark.cpu_only
+
+COMMANDS = ACCEPTED | PLAIN
+LAUNCHES = [(name, card) for name in COMMANDS for card in MEMORY]
+# Every backend, and each wiring of FlashInfer's two. True if it also runs on the second release.
+IN_CI = {
+    ("smollm3", 120): True,
+    ("qwen3.8", 80): False,
+    ("qwen3.6-latency", 80): False,
+    ("qwen3.8-draft", 100): True,
+    ("gpt-oss-draft", 90): False,
+    ("gemma4", 90): False,
+    ("devstral-small-2", 100): False,
+    ("kimi-k2", 100): False,
+}
+CLASSES = {
+    "fa3": "FlashAttentionBackend",
+    "flashinfer": "FlashInferAttnBackend",
+    "triton": "TritonAttnBackend",
+    "trtllm_mha": "TRTLLMHAAttnBackend",
+    "trtllm_mla": "TRTLLMMLABackend",
+}
+# On sm_80, sm_90, sm_100 and sm_120, as docs/support.md has them.
+USUAL = ["flashinfer", "fa3", "trtllm_mha", "flashinfer"]
+UNUSUAL = {
+    "qwen3.8": ["flashinfer"] * 4,
+    "gemma4": ["triton", "triton", "trtllm_mha", "triton"],
+    **{n: ["triton", "fa3", "trtllm_mha", "triton"] for n in ("gpt-oss", "gpt-oss-draft")},
+    **{n: ["triton", "fa3", "trtllm_mla", "triton"] for n in ("kimi-k2", "kimi-k2-throughput")},
+    **{
+        name: ["flashinfer", "fa3", "triton", "flashinfer"]
+        for name in ("qwen3.5-no-mtp", "qwen3.6-throughput", "qwen3-coder-next")
+    },
+}
+
+
+def marks(launch):
+    if launch not in IN_CI:
+        return [pytest.mark.slow]
+    return [pytest.mark.release] * IN_CI[launch]
+
+
+@pytest.fixture(scope="module")
+def command(lab, tmp_path_factory):
+    """Gives a command's model and flags."""
+
+    @cache
+    def with_draft(family, algorithm):
+        llama = lab.model() if algorithm == "EAGLE3" else None
+        return drafts.build(algorithm, lab.model(family), tmp_path_factory.mktemp("m"), llama=llama)
+
+    def build(name):
+        family, flags, draft = COMMANDS[name]
+        model, more = with_draft(family, draft) if draft else (lab.model(family), [])
+        return model, [*flags.split(), *map(str, more)]
+
+    return build
+
+
+@pytest.fixture(scope="module")
+def verdicts(command):
+    asked = [([str(command(name)[0]), *command(name)[1]], card) for name, card in LAUNCHES]
+    resolver = [sys.executable, "-P", "-m", "support.cards"]
+    output = subprocess.check_output(resolver, input=json.dumps(asked), text=True)
+    return dict(zip(LAUNCHES, json.loads(output), strict=True))
+
+
+@pytest.fixture(scope="module")
+def served():
+    """The results that have passed, each with the launch that gave it."""
+    return {}
+
+
+@pytest.mark.release
+def test_no_command_is_refused_and_each_card_gets_its_backend(verdicts):
+    assert {
+        launch: found["refusal"] for launch, found in verdicts.items() if found["refusal"]
+    } == {}
+    found = {
+        n: [verdicts[n, card]["flags"]["attention_backend"] for card in MEMORY] for n in COMMANDS
+    }
+    assert found == {name: UNUSUAL.get(name, USUAL) for name in COMMANDS}
+
+
+@pytest.mark.parametrize(
+    ("name", "card"), [pytest.param(*launch, marks=marks(launch)) for launch in LAUNCHES]
+)
+def test_a_start_and_an_edit(lab, editor, monkeypatch, command, verdicts, served, name, card):
+    resolved = verdicts[name, card]["flags"]
+    result = resolved | dict.fromkeys([*STAND_INS, "random_seed", "launch_command"])
+    result["cuda_graph_config"] = resolved["cuda_graph_config"]["prefill"]["backend"]
+    if (result := json.dumps(result)) in served:
+        pytest.skip(f"it resolves as {served[result]} does")
+
+    model, flags = command(name)
+    # Two rows, so that the edit has more gaps than the backend's own buffers have room for.
+    flags += ["--max-running-requests", 2, "--max-mamba-cache-size", 32]
+    with lab.serve(*flags, model=model, card=card) as running:
+        backend, log = resolved["attention_backend"], running.server.output()
+        assert f"{CLASSES[backend]}.forward_extend" in log
+        assert "relocating with TritonRelocator" in log
+        assert not re.findall("will not replay.*|will reuse no span.*", log)
+
+        session, blocks = running.session(), [editor.text(100) for _ in range(5)]
+        if resolved["kv_cache_dtype"] == "fp8_e4m3":
+            session.oracle.tolerance = TOLERANCES["fp8_e4m3"]
+        if backend == "triton" and name.startswith(("gpt-oss", "gemma")):
+            monkeypatch.setattr(running.oracle, "decoding_window", 127)  # It is one key short.
+        session.send([token for block in blocks for token in editor.text(3) + block], 3)
+        report = session.send([token for block in blocks for token in block], 3)
+        assert len(report.spans) >= 5
+        assert running.oracle.exact_error(session.prompt, session.reply) > session.oracle.tolerance
+        if running.client.info()["scr"]["replays_graphs"]:
+            assert (
+                re.findall(r"Prefill batch.* graph: (\w+)", running.server.output())[-1] == "True"
+            )
+    served[result] = f"{name} on sm_{card}"

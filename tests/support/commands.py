@@ -1,0 +1,38 @@
+"""Launch commands after SGLang's cookbook, each with a tiny model of its architecture.
+
+Parser and memory flags are left out, and several ranks or workers become two.
+"""
+
+from typing import NamedTuple
+
+STRATEGY = "--mamba-radix-cache-strategy extra_buffer"
+LAZY = f"{STRATEGY}_lazy"
+
+
+class Command(NamedTuple):
+    family: str
+    flags: str = ""
+    draft: str | None = None  # An algorithm of `scrbench.drafts`.
+
+
+ACCEPTED = {
+    "qwen3.5-397b": Command("qwen3_5_moe_vision", f"--tp 2 {STRATEGY}", "NEXTN"),
+    "qwen3.5-no-mtp": Command("qwen3_5_moe_vision", "--tokenizer-worker-num 2"),
+    "qwen3.6-latency": Command("qwen3_5_vision", STRATEGY, "NEXTN"),
+    "qwen3.6-throughput": Command("qwen3_5_vision"),
+    "qwen3.8": Command(
+        "qwen3_5_vision", f"{LAZY} --kv-cache-dtype fp8_e4m3 --attention-backend flashinfer"
+    ),
+    "qwen3.8-latency": Command("qwen3_5_vision", STRATEGY),
+    "qwen3.8-draft": Command("qwen3_5_vision", LAZY, "NEXTN"),
+    "qwen3-coder-next": Command("qwen3_next", "--tp 2"),
+    "gpt-oss": Command("gpt_oss", "--tp 2"),
+    "gpt-oss-draft": Command("gpt_oss", "", "EAGLE3"),
+    "gemma4": Command("gemma4"),
+    "kimi-k2": Command("deepseek_v3", "--tp 2"),
+    "kimi-k2-throughput": Command("deepseek_v3", "--tp 2 --dp 2 --enable-dp-attention"),
+    "minimax-m2": Command("minimax_m2", "--tp 2"),
+    "devstral-small-2": Command("ministral3"),
+}
+# Not in the cookbook: an ordinary model, one with windows, and one without a native class.
+PLAIN = {name: Command(name) for name in ("llama", "gemma3", "smollm3")}

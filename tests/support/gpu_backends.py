@@ -1,0 +1,102 @@
+"""SGLang's GPU attention backends on a CPU.
+
+SGLang builds and wraps them as it does on a GPU, and their own code runs. Only the kernels are
+replaced, by those of `gpu_kernels`.
+"""
+
+import importlib
+import sys
+import types
+
+import torch
+
+from support import faults, gpu_kernels
+
+PACKAGE = "sglang.srt.layers.attention"
+
+
+def backend_module(name):
+    return importlib.import_module(f"{PACKAGE}.{name}_backend")
+
+
+def flash_attention():
+    kernels = types.ModuleType("kernels")
+    kernels.flash_attn_with_kvcache = gpu_kernels.flash_attn_with_kvcache
+    kernels.flash_attn_varlen_func = gpu_kernels.flash_attn_varlen_func
+    kernels.get_scheduler_metadata = None
+    sys.modules["sgl_kernel.flash_attn"] = sys.modules["sgl_fa3"] = kernels
+    for version in (3, 4):
+        sys.modules[f"sglang.kernels.ops.attention.flash_attention_v{version}"] = kernels
+    module = backend_module("flashattention")
+    module.flash_attn_with_kvcache = gpu_kernels.flash_attn_with_kvcache
+    module.flash_attn_varlen_func = gpu_kernels.flash_attn_varlen_func
+
+
+def flashinfer():
+    dense, latent = backend_module("flashinfer"), backend_module("flashinfer_mla")
+    dense.BatchPrefillWithPagedKVCacheWrapper = gpu_kernels.Wrapper
+    dense.BatchDecodeWithPagedKVCacheWrapper = gpu_kernels.DecodeWrapper
+    dense._safe_merge_state = gpu_kernels.merge_state
+    dense.should_use_tensor_core = lambda **_: True
+    latent.BatchMLAPagedAttentionWrapper = gpu_kernels.LatentWrapper
+    for module in (dense, latent):
+        module.BatchPrefillWithRaggedKVCacheWrapper = gpu_kernels.Wrapper
+
+
+def trtllm():
+    flashinfer()
+    dense, latent = backend_module("trtllm_mha"), backend_module("trtllm_mla")
+    for module in (dense, latent):
+        module.flashinfer = types.SimpleNamespace(prefill=gpu_kernels, decode=gpu_kernels)
+        module.make_persistent_multi_ctas_kv_counter_buffer = lambda *_, **__: None
+    latent._jit_fixup_module = latent.fixup_zero_kv_rows = lambda *_: None
+
+
+def triton():
+    from sglang.kernels.ops.attention import decode_attention, extend_attention
+
+    extend_attention.extend_attention_fwd = gpu_kernels.extend_attention_fwd
+    decode_attention.decode_attention_fwd = gpu_kernels.decode_attention_fwd
+
+
+KERNELS = {
+    "fa3": flash_attention,
+    "fa4": flash_attention,
+    "flashinfer": flashinfer,
+    "trtllm_mha": trtllm,
+    "trtllm_mla": trtllm,
+    "triton": triton,
+}
+
+
+def on_the_host(create):
+    def created(*args, **kwargs):
+        return create(
+            *args, **kwargs | ({"device": "cpu"} if kwargs.get("device") == "cuda" else {})
+        )
+
+    return created
+
+
+def install(names, card):
+    from sglang.srt.managers.scheduler import Scheduler
+    from sglang.srt.model_executor import forward_batch_info
+    from sglang.srt.models import minimax_m2
+    from sglang.srt.runtime_context import override_platform
+
+    faults.no_pinned_memory()
+    torch.empty, torch.zeros = on_the_host(torch.empty), on_the_host(torch.zeros)
+    torch.cuda.Stream = torch.cpu.Stream
+    forward_batch_info._is_cpu = False  # Or it would pad a batch as for a CPU's backend.
+    minimax_m2.rms_sumsq_serial = gpu_kernels.rms_sumsq_serial
+    minimax_m2.rms_apply_serial = gpu_kernels.rms_apply_serial
+    for name in names:
+        KERNELS[name]()
+
+    # A backend chooses among its kernels when it is built.
+    for name, module in list(sys.modules.items()):
+        if name.startswith(PACKAGE) and "get_device_capability" in vars(module):
+            module.get_device_capability = lambda *_: divmod(card, 10)
+    facts = {f"is_sm{each}": each == card for each in (90, 100, 120)}
+    build = Scheduler.init_all_attention_backends
+    Scheduler.init_all_attention_backends = override_platform(**facts)(build)
