@@ -139,6 +139,7 @@ FAMILIES: dict[str, dict[str, Any]] = {
     },
     "smollm3": {"model_type": "smollm3", "num_hidden_layers": 4, "no_rope_layers": [1, 0, 1, 0]},
     "cohere": {"model_type": "cohere", "logit_scale": 1.0, "tie_word_embeddings": True},
+    "hunyuan": {"model_type": "hunyuan_v1_dense"},
     "gpt2": {"model_type": "gpt2", "num_key_value_heads": 4, "head_dim": 16, "n_inner": 128},
 }
 _WITH_VISION = {
@@ -158,6 +159,8 @@ def build(family: str, folder: Path, seed: int = 0, **changes: Any) -> Path:
             weight.data.uniform_(-7, -4)
         if family == "gemma4" and name.endswith("q_norm.weight"):
             weight.data.fill_(0.2)  # Gemma 4 has no other scale on its attention scores.
+        if name.endswith("key_layernorm.weight"):  # Equal weights would commute with RoPE.
+            weight.data.uniform_(0.5, 1.5)
         if name.endswith("sinks"):  # Large enough to matter. SGLang keeps them in bfloat16.
             weight.data.copy_(torch.randn_like(weight).add(3).bfloat16())
     if family in _WITH_VISION:

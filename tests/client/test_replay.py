@@ -1,10 +1,12 @@
 import copy
 import gzip
 import json
+import shutil
 import tracemalloc
 from html.parser import HTMLParser
 
 import pytest
+from huggingface_hub import hf_hub_download
 
 from scr.config import DEFAULT_MODEL, Settings
 from scr.replay.analysis import analyse
@@ -126,3 +128,14 @@ def test_only_live_sessions_are_kept():
 def test_it_imports_neither_sglang_nor_torch(imports_of, tmp_path):
     (tmp_path / "log").write_text(lines(BODIES))
     assert imports_of("replay", tmp_path / "log") == "[]"
+
+
+def test_a_model_outside_the_flop_model_is_counted_in_tokens(replay, scr, tmp_path):
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(hf_hub_download(DEFAULT_MODEL, name), tmp_path)
+    (tmp_path / "config.json").write_text('{"model_type": "gptj", "n_embd": 4096, "n_layer": 28}')
+    result = replay(lines(BODIES), "--model", tmp_path, "--html", tmp_path / "page.html")
+    assert result["computed_tokens"] == replay(lines(BODIES))["computed_tokens"]
+    assert result["modelled_flops"] is None
+    assert "only tokens are counted" in result["warnings"][0]
+    assert "FLOPs" not in scr("replay", tmp_path / "log", "--model", tmp_path)

@@ -1,8 +1,10 @@
 """The command line, up to the point where SGLang takes over."""
 
+import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -48,12 +50,41 @@ def test_a_config_file_wins_over_defaults(tmp_path):
         (["--scr-spans", "1"], "unknown flag --scr-spans"),
         (["--config", "missing.yaml"], "missing.yaml"),
         (["--radix-cache-backend", "other"], "selects another cache"),
+        (["--radix-cache", "other"], "selects another cache"),
+        (["--scr-disable", "--radix-cache-backend", "scr"], "--scr-disable conflicts with --radix"),
+        (["--radix-cache-b=scr", "--scr-disable"], "--scr-disable conflicts with --radix"),
     ],
 )
 def test_bad_flags_are_named(flags, message, capsys):
     with pytest.raises(SystemExit):
         prepare(flags)
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "content", [b"radix-cache-backend: scr\n", b"\xef\xbb\xbf\r\nradix_cache_backend: 'scr'\r\n"]
+)
+def test_a_config_file_that_selects_the_plugin_conflicts_with_disabling_it(
+    tmp_path, capsys, content
+):
+    (config := tmp_path / "config.yaml").write_bytes(content)
+    with pytest.raises(SystemExit):
+        prepare(["--scr-disable", "--config", str(config)])
+    assert "--scr-disable conflicts with --radix-cache-backend scr" in capsys.readouterr().err
+
+
+def test_the_images_host_is_only_a_default(tmp_path):
+    dockerfile = (Path(__file__).parents[2] / "Dockerfile").read_text()
+    entry = json.loads(dockerfile.partition("ENTRYPOINT")[2])
+    assert entry[:2] == ["scr", "serve"]
+
+    def started(*words):
+        return " ".join(prepare([*entry[2:], *map(str, words), "--device", "cuda"]))
+
+    (config := tmp_path / "config.yaml").write_text("host: 127.0.0.1\n")
+    assert "--host 0.0.0.0 --model-path mine" in started("mine")
+    for own in (["--host", "127.0.0.1"], ["--host=127.0.0.1"], ["--config", config]):
+        assert "0.0.0.0" not in started("mine", *own)
 
 
 def test_the_core_imports_neither_sglang_nor_torch():

@@ -8,6 +8,7 @@ from scr.config import Settings
 from scr.leases import Lease
 from scr.plan import Bounds
 from scr.sessions import SessionKey
+from scr.simulation import Simulation
 from scr.slots import PageLedger
 from scr.store import SessionStore
 
@@ -132,3 +133,22 @@ def test_sessions_expire_by_the_time_that_requests_carry():
     old, young = world.join("old", 0), world.join("young", 8)
     world.join("other", 11)
     assert (old.closed, young.closed) == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("turns", "reasons"),
+    [
+        ("a:1 a:1 a:2", ["first_turn", "evicted", "evicted"]),
+        ("a:1 b:1 a:1", ["first_turn", "first_turn", "evicted"]),
+        ("a:1 a:title a:1", ["first_turn", "evicted", "evicted"]),
+        ("a:1 a:title a:2", ["first_turn", "evicted", "no_surviving_span"]),
+    ],
+)
+def test_a_record_that_the_limit_on_tokens_dropped_counts_as_evicted(turns, reasons):
+    settings, found = Settings(max_record_tokens=5000 if "b:" in turns else 3000), []
+    simulation = Simulation(settings, 16)
+    for turn, (name, number) in enumerate(each.split(":") for each in turns.split()):
+        prompt = np.array(text(9, 100) if number == "title" else text(int(number), 4000)[turn:])
+        session = simulation.store.sessions.join(SessionKey(name), 0)
+        found.append(simulation.turn(session, prompt, len(prompt), 0, settings)[0].reason)
+    assert found == reasons

@@ -20,6 +20,26 @@ def test_chain(lab, family):
         running.run_chain(8, seed=family)
 
 
+def test_a_model_outside_the_flop_model_and_turns_beyond_the_record_limit(lab, editor):
+    """The config gets a field that the FLOP model cannot read, as Gemma 3n's and DBRX's have."""
+    flags = ["--json-model-override-args", '{"num_experts_per_tok": [2]}', "--enable-metrics"]
+    with lab.serve(*flags, "--scr-max-record-tokens", 3000) as running:
+        assert running.client.info()["scr"]["flops"] is None
+        running.run_chain(2)
+        assert "flops_saved_total" not in running.client.metrics()
+
+        long = editor.text(4002)
+        turns = [running.client.generate(long[n:], 1, session_id="long") for n in range(3)]
+        assert [turn.report.reason for turn in turns] == ["first_turn", "evicted", "evicted"]
+
+
+def test_one_token_in_sixty_changes(tiny, editor):
+    session, old = tiny.session(), editor.text(4000)
+    session.send(old, 1)
+    new = [token + (place % 60 == 59) for place, token in enumerate(old)]
+    assert session.send(new, 1).computed_tokens <= 950
+
+
 def test_gemma3_has_a_base_per_layer(lab):
     with lab.serve("--disable-hybrid-swa-memory", model=lab.model("gemma3")) as running:
         running.run_chain(8)

@@ -1,4 +1,4 @@
-"""More of the GPU backends than the launch matrix has: a real trace, batches, and chosen backends."""
+"""The GPU backends beyond the launch matrix: a real trace, batches, and chosen backends."""
 
 import pytest
 

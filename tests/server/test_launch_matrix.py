@@ -106,7 +106,7 @@ def test_no_command_is_refused_and_each_card_gets_its_backend(verdicts):
 def test_a_start_and_an_edit(lab, editor, monkeypatch, command, verdicts, served, name, card):
     resolved = verdicts[name, card]["flags"]
     result = resolved | dict.fromkeys([*STAND_INS, "random_seed", "launch_command"])
-    result["cuda_graph_config"] = resolved["cuda_graph_config"]["prefill"]["backend"]
+    result["cuda_graph_config"] = graphs = resolved["cuda_graph_config"]["prefill"]["backend"]
     if (result := json.dumps(result)) in served:
         pytest.skip(f"it resolves as {served[result]} does")
 
@@ -128,8 +128,8 @@ def test_a_start_and_an_edit(lab, editor, monkeypatch, command, verdicts, served
         report = session.send([token for block in blocks for token in block], 3)
         assert len(report.spans) >= 5
         assert running.oracle.exact_error(session.prompt, session.reply) > session.oracle.tolerance
-        if running.client.info()["scr"]["replays_graphs"]:
-            assert (
-                re.findall(r"Prefill batch.* graph: (\w+)", running.server.output())[-1] == "True"
-            )
+        # SGLang captures no graph of the Transformers backend, and we replay none with MLA.
+        replays = graphs == "breakable" and not name.startswith(("smollm3", "kimi"))
+        passes = re.findall(r"Prefill batch.* graph: (\w+)", running.server.output())
+        assert passes[-1] == str(replays)
     served[result] = f"{name} on sm_{card}"

@@ -76,7 +76,9 @@ def install(card):
         module.prepare_server_args = prepare
         flags[flags.index("--device") + 1] = "cuda"
         server_args, env = in_a_child(_resolve, flags, card)
-        os.environ.update(env)
+        os.environ.update(
+            env, SGLANG_SKIP_SGL_KERNEL_VERSION_CHECK="1"
+        )  # No kernel of theirs runs.
         resolved = resolved_view(server_args)
         prefill = resolved.cuda_graph_config.prefill
         prefill.bs = [size for size in GRAPH_SIZES if size in (prefill.bs or ())]

@@ -30,7 +30,7 @@ ACCEPTED = {
     "gpt-oss-draft": Command("gpt_oss", "", "EAGLE3"),
     "gemma4": Command("gemma4"),
     "kimi-k2": Command("deepseek_v3", "--tp 2"),
-    "kimi-k2-throughput": Command("deepseek_v3", "--tp 2 --dp 2 --enable-dp-attention"),
+    "kimi-k2-throughput": Command("deepseek_v3", "--tp 2 --attn-dp-size 2"),
     "minimax-m2": Command("minimax_m2", "--tp 2"),
     "devstral-small-2": Command("ministral3"),
 }

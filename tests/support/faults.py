@@ -17,6 +17,7 @@ def refresh_waits_for_a_request():
         return prefill(scheduler, *args, **kwargs)
 
     dense.prefill = hybrid.prefill = held
+    passes_must_use_the_forward_stream()
 
 
 def no_pinned_memory():
@@ -212,3 +213,61 @@ def images_take_the_positions_of_text():
 
     right = gaps.cut
     gaps.cut = lambda *args: dataclasses.replace(right(*args), axes=())
+
+
+def on_rank_one():
+    return torch.distributed.get_rank() == 1
+
+
+def _raise_in_replays(where):
+    from scr_sglang.forward.run import current
+    from support import graphs
+
+    def replay(*args, right=graphs.replay, **kwargs):
+        if current.get() is not None and where():
+            raise KeyError("planted")
+        return right(*args, **kwargs)
+
+    graphs.replay = replay
+    graphs.install()
+
+
+def both_optional_checks_raise():
+    """Each within a forward pass, while the check's request holds slots and a state."""
+    from scr_sglang.forward import images
+
+    _raise_in_replays(lambda: True)
+    images._COLUMNS = ("planted",)
+
+
+def one_rank_raises_within_a_pass():
+    from datetime import timedelta
+
+    from scr_sglang.scheduler.selfcheck import optional
+
+    optional.PATIENCE = timedelta(seconds=2)
+    _raise_in_replays(on_rank_one)
+
+
+def one_rank_fails_among_images():
+    """It fails after the eager pass, and the graph's pass is still to come."""
+    from scr_sglang.scheduler.selfcheck import gaps
+    from support import graphs
+
+    def compare(check, result, right=gaps.GapCheck._compare):
+        if check._prefill.keywords["prepare"] and on_rank_one():
+            raise gaps.SelfCheckError("gap", "planted values are", 1, 0)
+        return right(check, result)
+
+    gaps.GapCheck._compare = compare
+    graphs.install()
+
+
+def passes_must_use_the_forward_stream():
+    from sglang.srt.managers.tp_worker import TpModelWorker
+
+    def checked(worker, *args, forward=TpModelWorker.forward_batch_generation, **kwargs):
+        assert torch.cpu.current_stream() is worker.model_runner.forward_stream
+        return forward(worker, *args, **kwargs)
+
+    TpModelWorker.forward_batch_generation = checked

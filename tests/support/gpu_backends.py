@@ -59,6 +59,14 @@ def triton():
     decode_attention.decode_attention_fwd = gpu_kernels.decode_attention_fwd
 
 
+def minimax_norm():
+    """The one kernel outside attention that the CPU mode lacks for a family of the tests."""
+    from sglang.srt.models import minimax_m2
+
+    minimax_m2.rms_sumsq_serial = gpu_kernels.rms_sumsq_serial
+    minimax_m2.rms_apply_serial = gpu_kernels.rms_apply_serial
+
+
 KERNELS = {
     "fa3": flash_attention,
     "fa4": flash_attention,
@@ -81,15 +89,13 @@ def on_the_host(create):
 def install(names, card):
     from sglang.srt.managers.scheduler import Scheduler
     from sglang.srt.model_executor import forward_batch_info
-    from sglang.srt.models import minimax_m2
     from sglang.srt.runtime_context import override_platform
 
     faults.no_pinned_memory()
     torch.empty, torch.zeros = on_the_host(torch.empty), on_the_host(torch.zeros)
     torch.cuda.Stream = torch.cpu.Stream
     forward_batch_info._is_cpu = False  # Or it would pad a batch as for a CPU's backend.
-    minimax_m2.rms_sumsq_serial = gpu_kernels.rms_sumsq_serial
-    minimax_m2.rms_apply_serial = gpu_kernels.rms_apply_serial
+    minimax_norm()
     for name in names:
         KERNELS[name]()
 

@@ -7,6 +7,13 @@ import torch
 
 def attend(q, k, v, scale, causal=True, window=-1, sinks=None, seen=None):
     """`[tokens, heads, size]`; the mask is aligned to the last key. Also returns the LSE."""
+    if causal and seen is None and len(q) > 256:  # In parts, which skip the keys ahead of them.
+        ends = [*range(256, len(q), 256), len(q)]
+        parts = [
+            attend(q[a:b], *(x[: len(k) - len(q) + b] for x in (k, v)), scale, True, window, sinks)
+            for a, b in pairwise([0, *ends])
+        ]
+        return tuple(map(torch.cat, zip(*parts, strict=True)))
     k, v = (x.to(q.dtype).repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
     scores = torch.einsum("qhd,khd->hqk", q, k) * scale
     distance = torch.arange(len(k) - len(q), len(k))[:, None] - torch.arange(len(k))
@@ -188,7 +195,8 @@ class LatentWrapper:
         self.indices = indices.long()
         self.planned = qo_indptr.tolist(), kv_indptr.tolist(), scale, causal
 
-    def run(self, q, q_rope, latents, k_rope, out):
+    def run(self, q, q_rope, latents, k_rope, out, return_lse=False):
+        assert not return_lse
         keys = torch.cat([latents[self.indices], k_rope[self.indices]], -1)
         query = torch.cat([q, q_rope], -1)
         return out.copy_(ragged(query, keys, latents[self.indices], *self.planned)[0])

@@ -6,6 +6,7 @@ tensors that the capture saw, so it knows nothing but what the runner copied int
 
 import functools
 import os
+import sys
 
 
 def capture_one(backend, shape_key, forward_fn, **_):
@@ -36,7 +37,15 @@ def capture(runner):
             runner.capture_one_shape(size)
 
 
+def no_cpu(holder, name, *default):
+    asks = sys._getframe(1).f_code.co_name, name
+    return (
+        "cuda" if asks == ("capture_prefill_graph", "device") else getattr(holder, name, *default)
+    )
+
+
 def install():
+    from sglang.srt.model_executor.model_runner_components import cuda_graph_setup
     from sglang.srt.model_executor.runner import prefill_cuda_graph_runner as module
     from sglang.srt.model_executor.runner_backend.breakable_cuda_graph_backend import (
         BreakableCudaGraphBackend,
@@ -45,4 +54,5 @@ def install():
     BreakableCudaGraphBackend.capture_one = capture_one
     BreakableCudaGraphBackend.replay = replay
     module.PrefillCudaGraphRunner._capture = capture
+    cuda_graph_setup.getattr = no_cpu  # SGLang 1.0 would capture nothing on a CPU.
     module.is_cuda = lambda: True  # Elsewhere, MLA is captured in another form.
