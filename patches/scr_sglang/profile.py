@@ -24,8 +24,12 @@ class LoadedProfile(Profile):
 
 def configured(model_config: Any) -> Profile:
     """Read SGLang's `ModelConfig`, which knows where each family keeps its text config."""
-    text = model_config.hf_text_config.to_dict()
-    return Profile.of({**model_config.hf_config.to_dict(), "text_config": text})
+    # `to_dict` gives the `model_type` of the config's class, which other families may share.
+    whole, text = (
+        config.to_dict() | {"model_type": config.model_type}
+        for config in (model_config.hf_config, model_config.hf_text_config)
+    )
+    return Profile.of(whole | {"text_config": text})
 
 
 def loaded(runner: Any) -> LoadedProfile:

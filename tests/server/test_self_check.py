@@ -26,7 +26,7 @@ def patch(fault):
 )
 def test_a_deep_model_in_bfloat16(lab, editor, family):
     """Rounding errors grow with depth, most of all beside sinks and among experts."""
-    model, old = lab.model(family, layers=24), editor.text(200)
+    model, old = lab.model(family, layers=24, dtype="bfloat16"), editor.text(200)
     env = {"TEST_PATCH": "support.gpu_backends:minimax_norm"}
     with lab.serve(*SMALL, "--dtype", "bfloat16", model=model, env=env) as running:
         assert running.client.info()["scr"]["reuses_images"] == family.endswith("vision")

@@ -26,7 +26,7 @@ STAND_INS = {
     "sleep_on_idle": True,
     "flashinfer_allreduce_fusion_backend": None,
 }
-GRAPH_SIZES = (48, 128, 256)  # Of the prefill graphs that SGLang would capture.
+LARGEST_GRAPH = 256  # In tokens. All smaller prefill graphs are captured, as on the card.
 
 
 def pretend(card):
@@ -81,8 +81,8 @@ def install(card):
         )  # No kernel of theirs runs.
         resolved = resolved_view(server_args)
         prefill = resolved.cuda_graph_config.prefill
-        prefill.bs = [size for size in GRAPH_SIZES if size in (prefill.bs or ())]
-        prefill.max_bs = max(GRAPH_SIZES)
+        prefill.bs = [size for size in prefill.bs or () if size <= LARGEST_GRAPH]
+        prefill.max_bs = LARGEST_GRAPH
         declare_resolution(server_args, __name__, **STAND_INS)
         kinds = ("", "prefill_", "decode_", "speculative_draft_")
         names = {getattr(resolved, f"{kind}attention_backend") for kind in kinds}

@@ -140,7 +140,7 @@ def edited_request(cache, pool):
     cache.store.keep(session, old, LENGTH, pages, **more)
 
     prompt = [*old[8:200], *old[220:]]
-    row = Fields(cache_protected_len=0, mamba_pool_idx=on_device(), set_evicted_seqlen=max)
+    row = Fields(cache_protected_len=0, mamba_pool_idx=on_device(), set_evicted_seqlen=mock.Mock())
     req = mock.Mock(kv=row, origin_input_ids=prompt, full_untruncated_fill_ids=prompt)
     vars(req).update(output_ids=[], prefix_len=0, extend_end=len(prompt), host_hit_length=0)
     vars(req).update(multimodal_inputs=None, mamba_branching_seqlen=None)

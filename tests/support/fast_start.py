@@ -22,7 +22,7 @@ MODELS += ("deepseek_v2", "minimax_m2", "ministral3", "pixtral", "transformers")
 
 
 def import_sglang():
-    mode.enter(1)
+    mode.enter(1, "auto")  # Each server sets what depends on its own dtype.
     folder = Path(importlib.util.find_spec("sglang").origin).parent / "srt" / "models"
     names = [module.name for module in pkgutil.iter_modules([folder])]
     unused = [name for name in names if not name.startswith(MODELS) or "2_vl" in name]

@@ -51,6 +51,8 @@ def run(original: Callable[..., Any], worker: Any, batch: Any, *args: Any, **kwa
         result = original(worker, batch, *args, **kwargs)
     for transfer in splice.after:
         transfer()
+    if splice.keeps_logits:
+        result.logits_output.next_token_logits = result.logits_output.next_token_logits.clone()
     return result
 
 

@@ -27,3 +27,5 @@ class Splice:
     before: Sequence[Transfer] = ()  # The pools' transfers, on either side of the pass.
     after: Sequence[Transfer] = ()
     replay: bool = False  # Whether it may replay a prefill graph.
+    # Whether the logits must outlast the draft's pass, whose graph writes to the same buffer.
+    keeps_logits: bool = False

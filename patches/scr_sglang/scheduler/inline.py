@@ -3,7 +3,7 @@
 from array import array
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from sglang.srt.sampling.sampling_params import SamplingParams
 from scr.sessions import SessionKey
 from scr.spans import Tokens
 from scr_sglang import compat
+from scr_sglang.forward.splice import Splice
 from scr_sglang.memory.cache import cache_of
 from scr_sglang.seams import Batch, Req
 
@@ -83,6 +84,7 @@ def _forward(scheduler: Any, batch: Any, following: int) -> tuple[list[torch.Ten
     batch.prefill_input_ids_cpu = None
     if scheduler.spec_algorithm.is_eagle():
         batch.chunked_req, batch.chunked_req_next_prompt_token = batch.reqs[0], following
+        batch.scr_splice = replace(getattr(batch, "scr_splice", Splice()), keeps_logits=True)
         result = scheduler.model_worker.forward_batch_generation(batch)
         outputs = [result.logits_output.next_token_logits, result.next_draft_input.hidden_states]
     else:  # `is_verify` only skips sampling.
