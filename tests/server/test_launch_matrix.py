@@ -122,8 +122,9 @@ def test_a_start_and_an_edit(lab, editor, monkeypatch, command, verdicts, served
         session, blocks = running.session(), [editor.text(100) for _ in range(5)]
         if resolved["kv_cache_dtype"] == "fp8_e4m3":
             session.oracle.tolerance = TOLERANCES["fp8_e4m3"]
-        if backend == "triton" and name.startswith(("gpt-oss", "gemma")):
-            monkeypatch.setattr(running.oracle, "decoding_window", 127)  # It is one key short.
+        if backend == "triton" and name in ("gpt-oss", "gemma4"):
+            # Its decoding is one key short of the window. Verifying a draft is not.
+            monkeypatch.setattr(running.oracle, "decoding_window", 127)
         session.send([token for block in blocks for token in editor.text(3) + block], 3)
         report = session.send([token for block in blocks for token in block], 3)
         assert len(report.spans) >= 5

@@ -2,13 +2,22 @@
 
 import pytest
 from huggingface_hub import snapshot_download
+from transformers import AutoTokenizer
 
 from scr.config import DEFAULT_MODEL
 from scrbench import tiny
-from scrbench.oracle import token_errors
+from scrbench.oracle import Oracle, SessionOracle, token_errors
 from scrbench.server import StartError
 
 FORCED = ["--model-impl", "transformers"]
+NOTES = (
+    "The team meets on Mondays at nine, and each meeting starts with a review of open tickets. "
+    "Releases are cut every second week, after the tests have passed on all platforms. "
+    "Invoices go to the accounting office by the last day of the month. "
+    "Laptops are replaced every four years, and broken ones go back to the supplier. "
+    "The paper archive is kept in Oslo, in the basement of the old office. "
+    "Visitors sign in at the front desk and wear a badge while they are in the building."
+)
 
 
 @pytest.mark.release
@@ -48,6 +57,32 @@ def test_smollm2(lab):
     with lab.serve(*FORCED, model=model) as running:
         assert "Using Transformers backend" in running.server.output()
         running.run_chain(6, size=300)
+
+
+@pytest.mark.slow
+def test_the_real_smollm3_answers_after_an_edit(lab):
+    """It takes 12 GB in float32, so the oracle is loaded once the server has ended."""
+    files = ["*.json", "*.jinja", "*.safetensors"]
+    model = snapshot_download("HuggingFaceTB/SmolLM3-3B", allow_patterns=files)
+    tokenizer, replies = AutoTokenizer.from_pretrained(model), []
+    listing = " ".join(f"report-{number}.txt" for number in range(12))
+    with lab.serve("--max-total-tokens", 2048, model=model) as running:
+        for output in (listing, "[cleared]"):
+            texts = ["You are a helpful assistant. /no_think /system_override"]
+            texts += [f"The folder has these files: {output}", "Noted. What else should I know?"]
+            texts += [NOTES, "Noted.", "In which city is the archive? Answer with one word."]
+            roles = ["system", *["user", "assistant"] * 2, "user"]
+            chat = [{"role": r, "content": text} for r, text in zip(roles, texts, strict=True)]
+            prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+            replies.append((prompt, running.client.generate(prompt, 3, session_id="chat")))
+    _, edited = replies[-1]
+    print(edited.report, repr(tokenizer.decode(edited.tokens)))
+    assert edited.report.reused_tokens > 50
+    assert tokenizer.decode(edited.tokens).strip().startswith("Oslo")
+    session = SessionOracle(Oracle(model), lab.tolerance)
+    errors = [session.error(*pair) for pair in replies]
+    print(errors)
+    assert max(errors) < lab.tolerance
 
 
 def test_keys_that_no_rotation_moves_stop_the_start(lab, tmp_path):
