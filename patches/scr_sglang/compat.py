@@ -158,6 +158,16 @@ def _window_key() -> Any:
     return window_name() or ComponentType.SWA
 
 
+def keep_windows_in_first_chunks(backend: Any) -> None:
+    """SGLang 0.5's FlashInfer backend drops the sliding window in a batch that has no prefix.
+
+    Its paged path does not, so a model with windows takes that path for every batch.
+    """
+    has_windows = getattr(getattr(backend, "dispatch_reason", None), "name", "") == "SLIDING_WINDOW"
+    if has_windows and not hasattr(backend, "prefill_wrappers_ragged"):
+        backend.use_paged = True
+
+
 def splits_draft_prefills() -> bool:
     from sglang.srt.speculative import eagle_utils
 

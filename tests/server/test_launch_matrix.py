@@ -22,7 +22,7 @@ COMMANDS = ACCEPTED | PLAIN
 LAUNCHES = [(name, card) for name in COMMANDS for card in MEMORY]
 # Every backend, and each wiring of FlashInfer's two. True if it also runs on the second release.
 IN_CI = {
-    ("smollm3", 120): True,
+    ("gemma3", 120): True,
     ("qwen3.8", 80): False,
     ("qwen3.6-latency", 80): False,
     ("qwen3.8-draft", 100): True,

@@ -157,7 +157,7 @@ class Wrapper:
 
     def begin_forward(self, qo_indptr, kv_indptr, indices=None, last_page_len=None, *_, **rest):
         self.plan = qo_indptr.tolist(), kv_indptr.tolist(), indices
-        self.size = rest.get("head_dim_qk")
+        self.size, self._window_left = rest.get("head_dim_qk"), rest.get("window_left", -1)
         # The CPU's speculation writes a draft's mask in another form. A chain's is the causal one.
         self.mask = rest.get("custom_mask")
         if torch.is_tensor(indices):

@@ -6,7 +6,7 @@ from typing import Any
 
 from sglang.srt.runtime_context import get_context
 
-from scr_sglang import hooks, support
+from scr_sglang import compat, hooks, support
 from scr_sglang.forward import gap_view
 from scr_sglang.forward.draft import draft_runner
 from scr_sglang.memory.cache import cache_of
@@ -24,6 +24,7 @@ def prepare_attention(_: None, scheduler: Any) -> None:
             hooks.install(hooks.mla_table())
         backend = gap_view.prefill_backend(runner)
         gap_view.make_room(backend)
+        compat.keep_windows_in_first_chunks(backend)
         hooks.install(hooks.attention_table(type(backend)))
 
 
