@@ -66,7 +66,9 @@ def test_the_real_smollm3_answers_after_an_edit(lab):
     model = snapshot_download("HuggingFaceTB/SmolLM3-3B", allow_patterns=files)
     tokenizer, replies = AutoTokenizer.from_pretrained(model), []
     listing = " ".join(f"report-{number}.txt" for number in range(12))
-    with lab.serve("--max-total-tokens", 2048, model=model) as running:
+    with lab.serve(
+        "--max-total-tokens", 2048, "--mem-fraction-static", 0.85, model=model
+    ) as running:
         for output in (listing, "[cleared]"):
             texts = ["You are a helpful assistant. /no_think /system_override"]
             texts += [f"The folder has these files: {output}", "Noted. What else should I know?"]
