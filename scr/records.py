@@ -11,7 +11,7 @@ from scr.diff import common_prefix, find_runs
 from scr.images import Images, position
 from scr.report import State
 from scr.slots import Pages
-from scr.spans import Span, Tokens, total_length
+from scr.spans import Gap, Span, Tokens, gaps_within, total_length
 
 # A chat template may rewrite this many of a prompt's last tokens once the reply is appended.
 _TEMPLATE_TAIL_TOKENS = 64
@@ -149,6 +149,20 @@ class Match:
     @property
     def covered(self) -> int:
         return self.common + total_length(self.runs)
+
+    @property
+    def removed(self) -> list[Gap]:
+        """The stretches of the record that are in neither the common prefix nor a run."""
+        kept, reach = [], 0
+        for run in sorted(self.runs, key=lambda run: run.source):  # Runs may share a source.
+            kept.append(Span(run.source, run.source, run.length).clip(reach, run.source_end))
+            reach = max(reach, run.source_end)
+        return gaps_within(kept, self.common, self.record.length)
+
+    @property
+    def added(self) -> list[Gap]:
+        """The same stretches of the prompt."""
+        return gaps_within(self.runs, self.common, len(self.prompt))
 
     @property
     def reach(self) -> Span:

@@ -4,7 +4,7 @@ Two kinds pay: the first ones after a change, and those from a later mention of 
 draws conclusions as it prefills, and keeps them in the entries of the text that called for them.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from scr import images
 from scr.config import Settings
 from scr.records import Match
-from scr.spans import Gap, Span, Tokens, gaps_within, total_length
+from scr.spans import Span, Tokens, total_length
 
 _FULL_WINDOWS = 6  # More changes than this share as many windows' tokens.
 _MENTION_WINDOW = 24
@@ -137,18 +137,8 @@ def _by_vocabulary(ids: Tokens) -> NDArray[np.float64]:
 
 def _changes(match: Match) -> Iterator[_Change]:
     old, new = match.record.tokens, match.prompt
-    kept = _union((run.source, run.source_end) for run in match.runs)
-    removed = {end: start for start, end in gaps_within(kept, match.common, len(old))}
-    added = {end: start for start, end in gaps_within(match.runs, match.common, len(new))}
+    removed = {end: start for start, end in match.removed}
+    added = {end: start for start, end in match.added}
     for run in match.runs:
         gone = old[removed.pop(run.source, run.source) : run.source]
         yield _Change(run, gone, new[added.get(run.target, run.target) : run.target])
-
-
-def _union(stretches: Iterable[Gap]) -> list[Span]:
-    """In order, without overlap: several runs may have one source."""
-    spans, reach = [], 0
-    for start, end in sorted(stretches):
-        spans.append(Span(start, start, end - start).clip(reach, end))
-        reach = max(reach, end)
-    return spans

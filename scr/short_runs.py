@@ -7,7 +7,6 @@ to repair. So a short run is kept only where old text goes on, and only if it gi
 """
 
 import dataclasses
-from collections.abc import Iterable
 
 import numpy as np
 
@@ -40,21 +39,23 @@ def with_short_runs(match: Match, settings: Settings) -> Match:
 
 
 def _find(match: Match, min_length: int) -> list[Span]:
-    prefix = (0, match.common)
-    sources = [prefix, *((run.source, run.source_end) for run in match.runs)]
-    targets = [prefix, *((run.target, run.end) for run in match.runs)]
-    old, old_places = _without(match.record.tokens, sources, _NO_TOKEN)
-    new, new_places = _without(match.prompt, targets, _NO_TOKEN + 1)
+    removed, added = (
+        [(start, end) for start, end in gaps if end - start >= min_length]
+        for gaps in (match.removed, match.added)
+    )
+    if not (removed and added):
+        return []
+    old, sources = _joined(match.record.tokens, removed, _NO_TOKEN)
+    new, targets = _joined(match.prompt, added, _NO_TOKEN + 1)
     return [
-        Span(int(old_places[run.source]), int(new_places[run.target]), run.length)
+        Span(int(sources[run.source]), int(targets[run.target]), run.length)
         for run in find_runs(old, new, min_length)
     ]
 
 
-def _without(tokens: Tokens, stretches: Iterable[Gap], separator: int) -> tuple[Tokens, Indices]:
-    """Return the tokens with a `separator` in place of each stretch, and where each one stood."""
-    free = np.ones(len(tokens), dtype=np.bool_)
-    for start, end in stretches:
-        free[start:end] = False
-    places = np.flatnonzero(free | np.roll(free, 1))
-    return np.where(free[places], tokens[places], separator), places
+def _joined(tokens: Tokens, stretches: list[Gap], separator: int) -> tuple[Tokens, Indices]:
+    """Return the stretches with `separator` after each, and where each token stood."""
+    places = np.concatenate([np.arange(start, end + 1) for start, end in stretches])
+    joined = tokens.take(places, mode="clip")
+    joined[np.cumsum([end + 1 - start for start, end in stretches]) - 1] = separator
+    return joined, places

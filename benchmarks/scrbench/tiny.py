@@ -139,6 +139,7 @@ FAMILIES: dict[str, dict[str, Any]] = {
     },
     "smollm3": {"model_type": "smollm3", "num_hidden_layers": 4, "no_rope_layers": [1, 0, 1, 0]},
     "cohere": {"model_type": "cohere", "logit_scale": 1.0, "tie_word_embeddings": True},
+    "nanochat": {"model_type": "nanochat"},
     "hunyuan": {"model_type": "hunyuan_v1_dense"},
     "gpt2": {"model_type": "gpt2", "num_key_value_heads": 4, "head_dim": 16, "n_inner": 128},
 }

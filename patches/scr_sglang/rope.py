@@ -59,15 +59,14 @@ def _readable(rotary: Any) -> bool:
 
 
 def _in_buffers(model: torch.nn.Module) -> list[Rope]:
-    """Transformers keeps the frequencies in buffers. Only its code tells layouts and layers."""
+    """Transformers has frequencies in buffers. Only its code tells layer, layout and sign."""
     found = dict.fromkeys(
-        tuple(buffer.double().tolist())
+        tuple((sign * buffer.double()).tolist())
         for name, buffer in model.named_buffers()
         if name.endswith("inv_freq") and buffer.dim() == 1
+        for sign in (1, -1)
     )
-    return [
-        Rope(frequencies, interleaved) for frequencies in found for interleaved in (False, True)
-    ]
+    return [Rope(own, interleaved) for own in found for interleaved in (False, True)]
 
 
 def _rotaries(model: torch.nn.Module) -> Iterator[tuple[int, Any]]:

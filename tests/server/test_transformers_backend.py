@@ -39,6 +39,7 @@ def test_smollm3_has_layers_without_rope(lab, editor, monkeypatch):
     ("family", "flags"),
     [
         ("cohere", []),  # Its pairs are interleaved.
+        pytest.param("nanochat", [], marks=pytest.mark.slow),  # Its keys turn the other way.
         pytest.param("gemma3", ["--disable-hybrid-swa-memory"], marks=pytest.mark.slow),
         pytest.param("smollm3", ["--tp-size", 2], marks=[pytest.mark.slow, pytest.mark.ranks]),
     ],
