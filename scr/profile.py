@@ -26,7 +26,8 @@ _FAMILIES = {
 
 @dataclass(frozen=True, slots=True)
 class Profile:
-    hybrid: bool = False  # It has recurrent layers whose state a session can continue from.
+    recurrent: bool = False  # It has linear-attention layers.
+    hybrid: bool = False  # They are of a kind whose state the server can continue from.
     checkpoint_grid: int = CHECKPOINT_GRID  # A hybrid's exact states lie at multiples of this.
     images: bool = False  # Its images attend causally, and differ from text only in positions.
     flops: FlopModel | None = None  # `None` if the FLOP model does not cover its layers.
@@ -39,6 +40,7 @@ class Profile:
         text = config.get("text_config") or config
         outer, inner = (_FAMILIES.get(c.get("model_type", ""), _Family()) for c in (config, text))
         return Profile(
+            recurrent=inner.hybrid or "linear_attention" in (text.get("layer_types") or ()),
             hybrid=inner.hybrid,
             checkpoint_grid=config.get("mamba_chunk_size") or CHECKPOINT_GRID,
             images=outer.images and "image_token_id" in config,

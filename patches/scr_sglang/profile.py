@@ -37,6 +37,7 @@ def loaded(runner: Any) -> LoadedProfile:
     sees = getattr(runner.model, "visual", None) is not None
     grid = mamba_checkpoint_grid(runner.page_size) if known.hybrid else known.checkpoint_grid
     return LoadedProfile(
+        recurrent=known.recurrent,
         hybrid=known.hybrid,
         checkpoint_grid=grid,
         images=known.images and sees and not any(flags.get(name) for name in _IMAGE_FLAGS),

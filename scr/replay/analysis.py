@@ -93,7 +93,7 @@ def analyse(
     max_moves: int,
     pool_tokens: int | None = None,
 ) -> Iterator[Turn]:
-    shape = settings, max_moves, renderer.profile.hybrid
+    shape = settings, max_moves, renderer.profile.recurrent
     servers = {
         arm: Pooled(*shape, pool_tokens) if pool_tokens else Boundless(*shape)
         for arm in ("prefix", "paper", "scr")

@@ -37,6 +37,11 @@ def test_what_is_proved_of_a_family(kind, hybrid, images):
     assert (profile(kind).hybrid, profile(kind).images) == (hybrid, images)
 
 
+def test_linear_layers_of_another_family_are_recurrent_but_not_proved():
+    other = Profile.of({"model_type": "other", "layer_types": ["linear_attention"]})
+    assert (other.recurrent, other.hybrid) == (True, False)
+
+
 def test_rope_that_varies_in_one_kind_of_layer():
     ropes = {"full_attention": {"rope_type": "longrope"}, "sliding_attention": {}}
     assert Profile.of({"text_config": {"rope_parameters": ropes}}).varying_ropes == ("longrope",)

@@ -94,3 +94,11 @@ def test_keys_that_no_rotation_moves_stop_the_start(lab, tmp_path):
     message = r"rotation self-check: layer 0's keys .*\. Serve this model without"
     with pytest.raises(StartError, match=message), lab.serve(*FORCED, model=model):
         pass
+
+
+@pytest.mark.slow
+def test_other_kinds_of_layers_stop_the_start(lab, tmp_path):
+    model = tiny.build("smollm3", tmp_path, layer_types=["chunked_attention", "full_attention"] * 2)
+    message = "the chunked_attention layers of SmolLM3ForCausalLM on the Transformers backend"
+    with pytest.raises(StartError, match=message), lab.serve(model=model):
+        pass

@@ -76,9 +76,8 @@ def install(card):
         module.prepare_server_args = prepare
         flags[flags.index("--device") + 1] = "cuda"
         server_args, env = in_a_child(_resolve, flags, card)
-        os.environ.update(
-            env, SGLANG_SKIP_SGL_KERNEL_VERSION_CHECK="1"
-        )  # No kernel of theirs runs.
+        # The kernel packages' versions do not matter, as none of their kernels runs.
+        os.environ.update(env, SGLANG_SKIP_SGL_KERNEL_VERSION_CHECK="1")
         resolved = resolved_view(server_args)
         prefill = resolved.cuda_graph_config.prefill
         prefill.bs = [size for size in prefill.bs or () if size <= LARGEST_GRAPH]
