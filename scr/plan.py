@@ -23,6 +23,8 @@ NOWHERE = sys.maxsize
 # A chat template may take back this much of a prompt, such as the opening of a reasoning block.
 TAKEN_BACK_TOKENS = 8
 _STATES_TRIED = 4
+# Spans that stay in place. With those that move or split, a request's gaps still fit in one batch.
+_MAX_UNMOVED = 2 * MAX_SPANS
 
 
 @dataclass(frozen=True, slots=True)
@@ -210,7 +212,7 @@ def _choose(match: Match, bounds: Bounds, settings: Settings, source_limit: int)
         if not moved and not unmoved:
             return Plan(reason=Reason.EVICTED)
 
-    chosen = _longest(moved, settings.max_spans) + _longest(unmoved, MAX_SPANS)
+    chosen = _longest(moved, settings.max_spans) + _longest(unmoved, _MAX_UNMOVED)
     if not chosen:
         return Plan(reason=Reason.MAX_SPANS)
     chosen.sort(key=lambda span: span.target)

@@ -28,12 +28,10 @@ def replaced(period, removed=1, added=1):
     return [token for n, part in enumerate(parts) for token in part + [7 + n] * added]
 
 
-@pytest.mark.parametrize(
-    ("period", "most"), [(65, 900), (64, 900), (60, 950), (50, 1600), (32, 2800)]
-)
-def test_one_change_in_every_few_tokens(period, most):
-    """Below 62, more spans survive than the 64 that a request may have."""
-    assert second_turn(TEXT, replaced(period))[0].computed_tokens <= most
+@pytest.mark.parametrize("period", [65, 64, 60, 50, 32])
+def test_one_change_in_every_few_tokens(period):
+    """Each change costs its token and a window of 12. The prompt's end is computed too."""
+    assert second_turn(TEXT, replaced(period))[0].computed_tokens <= 13 * (4000 // period) + 44
 
 
 @pytest.mark.parametrize(("removed", "added"), [(1, 0), (0, 1), (60, 8)])

@@ -37,7 +37,9 @@ def test_one_token_in_sixty_changes(tiny, editor):
     session, old = tiny.session(), editor.text(4000)
     session.send(old, 1)
     new = [token + (place % 60 == 59) for place, token in enumerate(old)]
-    assert session.send(new, 1).computed_tokens <= 950
+    report = session.send(new, 1)
+    # Random tokens recur by chance, and are then taken for mentions.
+    assert report.computed_tokens - report.mention_tokens <= 900
 
 
 def test_gemma3_has_a_base_per_layer(lab):

@@ -23,15 +23,14 @@ def dictate():
 
 
 def the_draft_turns_as_the_target_does():
-    from scr_sglang import rope
+    from scr_sglang.scheduler.selfcheck.probe import Probe
 
-    right, seen = rope.candidates, []
+    def init(probe, scheduler, right=Probe.__init__):
+        right(probe, scheduler)
+        target, draft = probe.pools
+        draft.profile = target.profile
 
-    def first(model):
-        seen.append(right(model))
-        return seen[0]
-
-    rope.candidates = first
+    Probe.__init__ = init
 
 
 def the_draft_reads_across_spans():
