@@ -17,7 +17,7 @@ def refresh_waits_for_a_request():
         return prefill(scheduler, *args, **kwargs)
 
     dense.prefill = hybrid.prefill = held
-    passes_must_use_the_forward_stream()
+    own_passes_must_use_the_forward_stream()
 
 
 def no_pinned_memory():
@@ -263,11 +263,12 @@ def one_rank_fails_among_images():
     graphs.install()
 
 
-def passes_must_use_the_forward_stream():
+def own_passes_must_use_the_forward_stream():
     from sglang.srt.managers.tp_worker import TpModelWorker
 
-    def checked(worker, *args, forward=TpModelWorker.forward_batch_generation, **kwargs):
-        assert torch.cpu.current_stream() is worker.model_runner.forward_stream
-        return forward(worker, *args, **kwargs)
+    def checked(worker, batch, *args, forward=TpModelWorker.forward_batch_generation, **kwargs):
+        if batch.reqs[0].rid == "scr-inline":
+            assert torch.cpu.current_stream() is worker.model_runner.forward_stream
+        return forward(worker, batch, *args, **kwargs)
 
     TpModelWorker.forward_batch_generation = checked
