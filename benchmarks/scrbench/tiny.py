@@ -180,11 +180,6 @@ def deep(family: str, layers: int) -> dict[str, Any]:
     return changes | experts | dense | {n: (settings[n] * layers)[:layers] for n in patterns}
 
 
-def add_vision(base: Path, folder: Path) -> Path:
-    """The Qwen3.5 text model `base` as a `ConditionalGeneration` checkpoint, as Qwen3.6 ships."""
-    return vision.qwen(AutoModelForCausalLM.from_pretrained(base), folder)
-
-
 def build_adapter(base: Path, folder: Path, rank: int = 8) -> tuple[Path, Path]:
     """A random LoRA adapter for `base`, and a checkpoint with the adapter merged in."""
     model, targets, weights = AutoModelForCausalLM.from_pretrained(base), ["q_proj", "v_proj"], {}

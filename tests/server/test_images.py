@@ -11,11 +11,10 @@ from itertools import groupby
 
 import PIL.Image
 import pytest
-from safetensors.torch import load_file, save_file
 from support.servers import RETRACT_OFTEN
 from transformers import AutoConfig
 
-from scrbench import arms, drafts, screens, tiny, workloads
+from scrbench import arms, drafts, screens, workloads
 from scrbench.client import request_body
 
 pytestmark = pytest.mark.cpu_only
@@ -170,10 +169,7 @@ def test_replay_counts_images_as_the_server_does(server, editor, tmp_path):
 
 @pytest.mark.slow
 def test_with_mtp_chunks_and_retraction(lab, editor, image, tmp_path):
-    text, flags = drafts.build("NEXTN", lab.model("qwen3_5"), tmp_path)
-    weights = (model := tiny.add_vision(text, tmp_path / "vision")) / "model.safetensors"
-    own = {k: v for k, v in load_file(text / "model.safetensors").items() if k.startswith("mtp.")}
-    save_file(load_file(weights) | own, weights, {"format": "pt"})
+    model, flags = drafts.build("NEXTN", lab.model("qwen3_5_vision"), tmp_path)
     flags += [*FLAGS, "--chunked-prefill-size", 128, "--page-size", 16]
     with lab.serve(*flags, model=model, env=RETRACT_OFTEN) as running:
         assert running.client.info()["scr"]["reuses_images"]
@@ -200,8 +196,8 @@ def test_a_failed_self_check_leaves_images_to_sglang(lab, editor, image):
 
 
 @pytest.mark.slow
-def test_the_moe_form(lab, editor, image, tmp_path):
-    with lab.serve(*FLAGS, model=tiny.add_vision(lab.model("qwen3_5_moe"), tmp_path)) as running:
+def test_the_moe_form(lab, editor, image):
+    with lab.serve(*FLAGS, model=lab.model("qwen3_5_moe_vision")) as running:
         session, old = running.session(), join(image(), editor.text(90), image(), editor.text(90))
         session.send(old)
         assert images_reused(old[66:], session.send(old[66:])) == [True]

@@ -32,9 +32,7 @@ def holds(steps: Iterator[None], group: Any, otherwise: str) -> bool:
         except (SelfCheckError, NotProvedError) as error:
             own = _FAILED
             logger.warning("%s: %s.", otherwise, getattr(error, "finding", error))
-        except (
-            Exception
-        ) as error:  # It runs SGLang's graphs and encoders, which may raise anything.
+        except Exception as error:  # SGLang's graphs and encoders may raise anything.
             own, surprise = _FAILED, error
             logger.warning("%s: its self-check raised %r.", otherwise, error, exc_info=True)
         if (verdict := _least(own, group, surprise)) != _GOES_ON:
