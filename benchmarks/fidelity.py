@@ -139,50 +139,40 @@ def cases_of(args: argparse.Namespace, renderer: Renderer) -> dict[str, list[Cas
     return {"trace": [replies[reply][n] for reply, n in picked]}
 
 
-def decide(
-    args: argparse.Namespace, client: Client, name: str, arms: Arms, console: Console
-) -> None:
-    rows: dict[str, list[dict[str, dict[str, float]]]] = {}
-    cases = list(decisions.decisions(Renderer(name), args.seed, tuning=args.decisions == "tuning"))
-    for case in track(cases, "decisions", console=console, transient=True):
-        rows.setdefault(case.kind, []).extend(decisions.measure(client, case, arms))
-    caption = (
-        f"share of the effect (tokens computed); edits of at least {decisions.MIN_EFFECT} nats"
-    )
-    out = Table("task (edits counted)", "nats", *arms, box=box.SIMPLE, caption=caption)
-    for kind, own in rows.items():
-        total = {
-            (arm, field): sum(row[arm][field] for row in own)
-            for arm in arms
-            for field in ("effect", "computed")
-        }
-        whole, edits = total["exact", "effect"], sum(len(c.edits) for c in cases if c.kind == kind)
-        cells = [
-            f"{total[arm, 'effect'] / whole:.2f} ({total[arm, 'computed'] / len(own):.0f})"
-            for arm in (arms if own else ())
-        ]
-        out.add_row(
-            f"{kind} ({len(own)} of {edits})", f"{whole / len(own):.1f}" if own else "", *cells
-        )
+def decide(args: argparse.Namespace, client: Client, name: str, console: Console) -> None:
+    cases = decisions.Decisions(Renderer(name), client, args.seed)
+    titles = ["edit", "cases", "counted", "differ: safe", "differ: all", "reused: safe"]
+    out = Table(*titles, "reused: all", "logprob moved: safe", box=box.SIMPLE)
+    rows: dict[str, list[dict[str, dict[str, Any]]]] = {}
+    for kind in args.edits:
+        own = track(cases.of(kind, args.cases), kind, args.cases, console=console, transient=True)
+        rows[kind] = [decisions.measure(client, case) for case in own]
+        results.write(Path(f"{args.out}.json"), model=name, arms=decisions.ARMS, decisions=rows)
+        kept, cells = decisions.counted(rows[kind]), []
+        for arm in ("safe", "all"):
+            cells.append(sum(row[arm]["answer"] != row["exact"]["answer"] for row in kept))
+        cells += [sum(row[arm]["reused"] for row in kept) for arm in ("safe", "all")]
+        moved = max((abs(r["safe"]["logprob"] - r["exact"]["logprob"]) for r in kept), default=0)
+        out.add_row(kind, *map(str, (len(rows[kind]), len(kept), *cells)), f"{moved:.2f}")
     console.print(out)
-    results.write(Path(f"{args.out}.json"), model=name, arms=arms, decisions=rows)
     console.print(f"Wrote {args.out}.json.")
 
 
 def measure(args: argparse.Namespace, console: Console) -> None:
-    sweep = (
-        (["mention_tokens=0"] if args.decisions else SWEEP) if args.sweep is None else args.sweep
-    )
+    sweep = SWEEP if args.sweep is None else args.sweep
     arms = {**ARMS, **{text: parse_arm(text) for text in sweep}}
+    # These tasks measure the repair, so every arm reuses after any edit, as the paper does.
+    arms = {arm: {"reuse": "all", **options} for arm, options in arms.items()}
     client = Client(args.url) if args.url else None
     if client and "scr" not in client.info():
         raise InvalidInputError(f"{args.url} does not serve with Suffix Cache Reuse")
     name = args.model or (client.info()["model_path"] if client else DEFAULT_MODEL)
     if args.decisions and client:
-        return decide(args, client, name, arms, console)
+        return decide(args, client, name, console)
     if args.decisions:
-        with server.running(["--model-path", name, "--max-total-tokens", 4096]) as started:
-            return decide(args, Client(started.url), name, arms, console)
+        flags = ["--model-path", name, "--max-total-tokens", 4096, "--mem-fraction-static", 0.85]
+        with server.running(flags) as started:
+            return decide(args, Client(started.url), name, console)
     tasks = cases_of(args, Renderer(name))
     model = Remote(client) if client else Local(name)
     if client is None:  # No server can be asked to do this.
@@ -211,15 +201,15 @@ def main() -> None:
     add("--tasks", nargs="+", choices=TASKS, default=TASKS)
     add(
         "--decisions",
-        nargs="?",
-        const="held-out",
-        choices=["held-out", "tuning"],
-        help="instead of the tasks, on a server: how much of an edit's effect reaches the answer",
+        action="store_true",
+        help="instead of the tasks, on a server: count the answers that reuse changes",
     )
+    kinds = [*decisions.MAKING_ROOM, *decisions.CORRECTIONS]
+    add("--edits", nargs="+", choices=kinds, default=kinds, help="the kinds for --decisions")
     add("--trace", metavar="FILE", help="instead of the tasks, prune tool results in these chats")
     add("--sessions", choices=["all", "even", "odd"], default="all", help="to hold half out")
     add("--max-tokens", type=int, default=1000, help="longest prompt made from a trace")
-    add("--cases", type=int, default=16, help="per task; an eighth as many chains (default 16)")
+    add("--cases", type=int, default=16, help="per task or kind; an eighth as many chains")
     add("--sweep", nargs="*", metavar="OPTION=N,...", help="more arms")
     add("--seed", type=int, default=0)
     add("--out", type=Path, default=Path("results/fidelity"), help="writes OUT.json and OUT.png")

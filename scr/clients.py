@@ -1,5 +1,6 @@
-"""How clients name their conversations. The server and `scr replay` both go by this."""
+"""How clients name their conversations and users. The server and `scr replay` both go by this."""
 
+import hashlib
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -13,12 +14,41 @@ class KnownId(NamedTuple):
     agent: str | None = None  # The header that tells a session's subagents apart.
 
 
-# Not `prompt_cache_key`: applications share that among their users.
+class Name(NamedTuple):
+    session_id: str
+    agent: str | None = None
+
+
+class Owner(NamedTuple):
+    """Digests. Each is empty if the request does not tell."""
+
+    api_key: str = ""
+    user: str = ""
+
+
+# Not `prompt_cache_key`, which applications share among their users, and not Goose's
+# `agent-session-id`, which is a date and a counter.
 KNOWN_IDS = (
     KnownId("Claude Code", "x-claude-code-session-id", "x-claude-code-agent-id"),
     KnownId("Codex", "session-id", "thread-id"),
     KnownId("pi", "session_id"),
+    KnownId("Open WebUI", "x-openwebui-chat-id"),
+    KnownId("OpenCode", "x-opencode-session"),
+    KnownId("OpenCode", "x-session-affinity"),
 )
+_KEY_HEADERS = ("authorization", "x-api-key", "api-key", "x-litellm-user_api_key_hash")
+_USER_HEADERS = ("x-openwebui-user-id",)
+
+# What is left where a program failed to fill in an id.
+_UNFILLED = re.compile(
+    r"\{\{.*\}\}|\{%|%7B%7B|\$\{.*\}|\$\(.*\)|\{[a-z_. -]*\}|<[a-z_. -]+>|%\(\w+\)s|%[sdv](?!\w)"
+    r"|\$[a-z_.]+$|^%[a-z_]+%$|^\[[a-z_ ]+\]$|(^|[^a-z0-9])(undefined|null|none|nil)$|^\s+$",
+    re.I,
+)
+_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.I)
+_CHANGE_OF_CLASS = re.compile(r"(?=[0-9][a-zA-Z]|[a-zA-Z][0-9]|[a-z][A-Z])")
+# Counting, and the UUIDs that documentation shows.
+_SPELLED_OUT = re.compile(r"0{8}|12345678|abcdefg|^550e8400e29b|^123e4567e89b|^3fa85f645717", re.I)
 
 # SGLang's random ids. Some models' are counters, which prove nothing.
 _CALL_ID = re.compile(r"(call|toolu)_[0-9a-f]{24,32}")
@@ -37,22 +67,41 @@ _AROUND_CALLS = (
 )
 
 
-def session_id(in_body: object, headers: Mapping[str, str], settings: Settings) -> str | None:
-    """`headers` has lower-case names. An id that was set for this server comes before a client's
-    own, and only such an id can be an error: nobody has asked for the others to be read."""
-    named = check_session_id(in_body)
+def name(in_body: object, headers: Mapping[str, str], settings: Settings) -> Name | None:
+    """The request's session. `headers` has lower-case names.
+
+    An id that was set for this server comes before a client's own, and only such an id can be an
+    error. Nobody has asked for the others to be read, so they count only if nobody can guess them.
+    """
+    named = _filled(check_session_id(in_body))
     for header in settings.session_header.split(","):
-        if (value := check_session_id(headers.get(header.lower()), header)) is not None:
+        if value := _filled(check_session_id(headers.get(header.lower()), header)):
             if named not in (None, value):
                 raise InvalidInputError(f"session_id and {header} name different sessions")
             return _with_agent(header.lower(), value, headers)
     if named is not None or settings.known_ids == "off":
-        return named
+        return Name(named) if named else None
     for known in KNOWN_IDS:
-        if value := headers.get(known.session):
-            name = _with_agent(known.session, value, headers)
-            return name if len(name) <= MAX_SESSION_ID_CHARS else None
+        value = headers.get(known.session, "")
+        if len(value) <= MAX_SESSION_ID_CHARS and _filled(value) and _looks_random(value):
+            return _with_agent(known.session, value, headers)
     return None
+
+
+def owner(body: Mapping[str, Any], headers: Mapping[str, str]) -> Owner:
+    """Whose request it is. `headers` has lower-case names."""
+    keys = (re.sub(r"(?i)^\s*bearer\b", "", headers.get(name, "")).strip() for name in _KEY_HEADERS)
+    metadata = body.get("metadata")
+    users = [body.get("user"), body.get("safety_identifier")]
+    users.append(metadata.get("user_id") if isinstance(metadata, dict) else None)
+    users += map(headers.get, _USER_HEADERS)
+    known = sorted({key for key in keys if key})
+    named = any(user not in (None, "") for user in users)
+    return Owner(digest(known) if known else "", digest(users) if named else "")
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()
 
 
 def call_ids(document: Any) -> Iterator[str]:
@@ -69,7 +118,20 @@ def call_ids(document: Any) -> Iterator[str]:
             pending += (value[key] for key in _AROUND_CALLS if key in value)
 
 
-def _with_agent(header: str, value: str, headers: Mapping[str, str]) -> str:
+def _filled(value: str | None) -> str | None:
+    return None if value is None or _UNFILLED.search(value) else value
+
+
+def _looks_random(value: str) -> bool:
+    signs = re.sub(r"[\W_]", "", value)
+    if len(signs) < 16 or len(set(signs)) < 6 or _SPELLED_OUT.search(signs):
+        return False
+    words = re.split(r"[\W_]", value)
+    mixed = sum(len(_CHANGE_OF_CLASS.findall(word)) for word in words)
+    return mixed >= 4 or bool(_UUID.search(value) or re.search(r"[0-9a-f]{32}", value))
+
+
+def _with_agent(header: str, value: str, headers: Mapping[str, str]) -> Name:
     agents = (headers.get(known.agent or "") for known in KNOWN_IDS if known.session == header)
     agent = next(agents, None)
-    return value if agent in (None, "", value) else f"{value}/{agent}"
+    return Name(value, agent[:MAX_SESSION_ID_CHARS] if agent and agent != value else None)

@@ -11,6 +11,8 @@ MAX_SPANS = 64
 MAX_REPAIR_TOKENS = 1 << 20
 MAX_SESSION_ID_CHARS = 256
 
+Reuse = Literal["safe", "all"]
+
 
 class InvalidInputError(ValueError):
     """A flag or request field is wrong. The message names it and is safe to show or log."""
@@ -29,6 +31,9 @@ class Settings(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
+    reuse: Reuse = Field(
+        default="safe", description="safe: reuse only after edits that make room; all: after any"
+    )
     max_spans: int = Field(
         default=MAX_SPANS,
         ge=0,
@@ -99,7 +104,7 @@ class Settings(BaseModel):
         description="a request header that names the session; of several, the first present counts",
     )
     known_ids: Literal["on", "off"] = Field(
-        default="on", description="off: ignore the ids that Claude Code, Codex and pi send unasked"
+        default="on", description="off: ignore the ids that agents and chat apps send unasked"
     )
     log_requests: bool = Field(
         default=False, description="log one line of counts per request, with no prompt text"
@@ -122,8 +127,9 @@ class Settings(BaseModel):
             ) from None
 
 
-# The rule of "Context Language Models": six spans, each with its last 16 tokens recomputed.
+# The rule of "Context Language Models": after any edit six spans, less the last 16 tokens of each.
 PAPER = {
+    "reuse": "all",
     "max_spans": 6,
     "repair_tokens": 0,
     "mention_tokens": 0,
@@ -138,6 +144,7 @@ class Options(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", strict=True)
 
     exact: bool = False
+    reuse: Reuse | None = None
     max_spans: int | None = Field(default=None, ge=0, le=MAX_SPANS)
     repair_tokens: int | None = Field(default=None, ge=0, le=MAX_REPAIR_TOKENS)
     mention_tokens: int | None = Field(default=None, ge=0, le=MAX_REPAIR_TOKENS)

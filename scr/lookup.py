@@ -81,13 +81,15 @@ class Records:
         return sorted(found, key=lambda pair: (-pair[0], -self._serials[pair[1]]))
 
     def candidates(self, prompt: Tokens, min_run: int) -> list[Record]:
-        """At most six, the newest first, whatever the number of records."""
+        """At most six and the origin of a retry, the newest first, however many there are."""
         nearest = self.nearest(prompt)
         chosen = [*self.recent(1), *(record for _, record in nearest if record.evicted)][:2]
         common, whole = next(((n, [r]) for n, r in nearest if not r.evicted), (0, []))
         chosen += whole + (
             self._similar(prompt[common:]) if len(prompt) - common >= min_run else []
         )
+        origins = (r.origin.record() for _, r in nearest if r.origin and r.has_prompt(prompt))
+        chosen += [origin for origin in origins if origin and origin in self][:1]
         return sorted(set(chosen), key=lambda record: -self._serials[record])
 
     def _similar(self, prompt: Tokens) -> list[Record]:

@@ -1,7 +1,6 @@
 """Choose which surviving runs to reuse."""
 
 import dataclasses
-import sys
 from dataclasses import dataclass
 from itertools import islice
 
@@ -12,16 +11,12 @@ from scr import images, repair, sliding
 from scr.config import MAX_SPANS, Settings
 from scr.profile import CHECKPOINT_GRID
 from scr.records import Match, Snapshot
-from scr.report import Reason, Report
+from scr.report import Edit, Reason, Report
 from scr.slots import NO_PAGES
-from scr.spans import Gap, Span, total_length
+from scr.spans import NOWHERE, Gap, Span, total_length
 
 # Every move rounds the keys again. By KV dtype: the moves after which a token is recomputed.
 MAX_MOVES = {"float32": 10_000, "float16": 128, "bfloat16": 16, "float8_e4m3fn": 2}
-NOWHERE = sys.maxsize
-
-# A chat template may take back this much of a prompt, such as the opening of a reasoning block.
-TAKEN_BACK_TOKENS = 8
 _STATES_TRIED = 4
 # Spans that stay in place. With those that move or split, a request's gaps still fit in one batch.
 _MAX_UNMOVED = 2 * MAX_SPANS
@@ -53,6 +48,7 @@ class Plan:
     snapshot: Snapshot | None = None  # The state that a hybrid continues from, at `start`.
     stops: tuple[int, ...] = ()  # Where a hybrid's prefill pauses for a snapshot.
     mention_tokens: int = 0
+    edits: tuple[Edit, ...] = ()
 
     @property
     def start(self) -> int:
@@ -67,7 +63,7 @@ class Plan:
     def report(self, prompt_len: int, prefix_len: int) -> Report:
         approximate = max(prompt_len - self.exact_len, 0)
         report = Report(prompt_len, prefix_len, self.spans, self.reason, approximate)
-        report = dataclasses.replace(report, mention_tokens=self.mention_tokens)
+        report = dataclasses.replace(report, mention_tokens=self.mention_tokens, edits=self.edits)
         if (state := self.snapshot) is None:
             return report
         seen = state.position if state.kind == "checkpoint" else None
@@ -107,7 +103,7 @@ def _plan_spans(match: Match, bounds: Bounds, settings: Settings) -> Plan:
     # Without a state that has seen all of its prompt, the record has lost one.
     complete = states and states[0].position >= match.record.prompt_len
     reason = Reason.NO_SURVIVING_SPAN if complete else Reason.EVICTED
-    suitable = (state for state in states if _survives(state, match.reach.source_end))
+    suitable = (state for state in states if _survives(state, match, match.reach.source_end))
     for state in islice(suitable, _STATES_TRIED):
         continued = _continue_from(state, match, bounds, settings)
         if continued is None:
@@ -135,9 +131,9 @@ def resume_plan(match: Match, bounds: Bounds, settings: Settings) -> Plan:
     return plan if whole else Plan(reason=Reason.EVICTED)
 
 
-def _survives(state: Snapshot, source_end: int) -> bool:
+def _survives(state: Snapshot, match: Match, source_end: int) -> bool:
     """Whether the state has seen nothing after `source_end`, but for a chat template's tail."""
-    return state.position - source_end <= (TAKEN_BACK_TOKENS if state.kind == "prompt" else 0)
+    return state.position - source_end <= (match.taken_back if state.kind == "prompt" else 0)
 
 
 def _continue_from(
@@ -154,14 +150,14 @@ def _continue_from(
         return None
     surplus = seen - plan.spans[-1].source_end
     if plan.spans[-1].end <= match.common:
-        # No edit, so an exact conversation stays exact.
-        lenient = match.record.exact_len < seen <= bounds.prompt_len
-        if surplus and not (lenient and _survives(state, plan.spans[-1].source_end)):
+        # No edit, so an exact conversation stays exact, and a retry feeds no token twice.
+        lenient = max(match.record.exact_len, match.common) < seen <= bounds.prompt_len
+        if surplus and not (lenient and _survives(state, match, plan.spans[-1].source_end)):
             return None
     else:
         last = max(plan.spans, key=lambda span: span.source_end)
         runs = (run.source_end for run in match.runs if run.target <= last.target < run.end)
-        if not _survives(state, next(runs, match.common)):
+        if not _survives(state, match, next(runs, match.common)):
             return None
     exact_len = plan.exact_len
     if surplus or len(plan.spans) > 1:

@@ -1,8 +1,9 @@
 """What a session remembers of a turn, and how a new prompt compares with it."""
 
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +16,8 @@ from scr.spans import Gap, Span, Tokens, gaps_within, total_length
 
 # A chat template may rewrite this many of a prompt's last tokens once the reply is appended.
 _TEMPLATE_TAIL_TOKENS = 64
+# It may take back this much of them, such as the opening of a reasoning block.
+TAKEN_BACK_TOKENS = 8
 
 
 @dataclass(eq=False, slots=True)
@@ -65,7 +68,14 @@ class Window:
         return self.start + max(len(self.pages), parked) * self.page_size
 
 
-@dataclass(eq=False, slots=True)
+class Origin(NamedTuple):
+    """What a retry needs to make the same plan again."""
+
+    record: "weakref.ref[Record]"
+    prefix_len: int
+
+
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Record:
     """A prompt followed by its reply.
 
@@ -88,6 +98,7 @@ class Record:
     following: int | None = None  # The token after its last, if one is known.
     superseded: bool = False
     parked: Parked | None = None
+    origin: Origin | None = None  # Only on a hybrid.
 
     @classmethod
     def fresh(
@@ -124,6 +135,9 @@ class Record:
             return self.tokens[:count]
         return np.append(self.tokens, np.int64(self.following))
 
+    def has_prompt(self, prompt: Tokens) -> bool:
+        return self.prompt_len == len(prompt) == common_prefix(self.tokens, prompt)
+
     @property
     def evicted(self) -> bool:
         return self.held < self.length
@@ -138,6 +152,7 @@ class Match:
     runs: Sequence[Span]
     prompt: Tokens
     images: Images = ()  # The prompt's.
+    taken_back: int = TAKEN_BACK_TOKENS  # Of the old prompt's last tokens, those that say nothing.
 
     def turn(self, span: Span) -> int:
         """By how many positions the span's keys turn. It is the same on all of mRoPE's axes."""

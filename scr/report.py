@@ -10,6 +10,19 @@ from scr.spans import Span, total_length
 State = Literal["prompt", "reply", "checkpoint"]
 
 
+class Edit(StrEnum):
+    """The kinds of change. All but the last make room. docs/fidelity.md defines each."""
+
+    TOOL_OUTPUT = "tool_output"
+    IMAGE = "image"
+    REASONING = "reasoning"
+    OLD_TURNS = "old_turns"
+    MOVE = "move"
+    STAMP = "stamp"
+    SHRINKING = "shrinking"
+    CORRECTION = "correction"
+
+
 class Reason(StrEnum):
     """Why a request reused no span. docs/operations.md says what to do about each."""
 
@@ -17,6 +30,7 @@ class Reason(StrEnum):
     FIRST_TURN = "first_turn"
     PREFIX_COVERS = "prefix_covers"
     NO_SURVIVING_SPAN = "no_surviving_span"
+    CORRECTION = "correction"
     EXACT = "exact"
     EVICTED = "evicted"
     ALLOCATION_FAILED = "allocation_failed"
@@ -37,6 +51,7 @@ class Report:
     state: State | None = None
     state_tokens: int | None = None  # Of the source, that a checkpoint has seen.
     mention_tokens: int = 0  # Of those computed: where surviving text mentions a change.
+    edits: tuple[Edit, ...] = ()
 
     @property
     def reused_tokens(self) -> int:
@@ -58,6 +73,7 @@ class Report:
             "reason": None if self.reason is None else self.reason.value,
             "approximate_tokens": self.approximate_tokens,
             "mention_tokens": self.mention_tokens,
+            "edits": [edit.value for edit in self.edits],
             "state": self.state,
             **({} if self.state_tokens is None else {"state_tokens": self.state_tokens}),
         }
@@ -73,4 +89,5 @@ class Report:
             value["state"],
             value.get("state_tokens"),
             value.get("mention_tokens", 0),
+            tuple(map(Edit, value.get("edits", ()))),
         )

@@ -12,6 +12,8 @@ from typing import NamedTuple
 
 from scr.config import Settings
 from scr.lookup import Records
+from scr.records import Record
+from scr.spans import Tokens
 
 
 class SessionKey(NamedTuple):
@@ -21,6 +23,19 @@ class SessionKey(NamedTuple):
     cache_salt: str | None = None
     extra_key: str | None = None
     adapter: str | None = None
+    api_key: str = ""  # A digest,
+    user: str = ""  # and so is this.
+    agent: str | None = None  # Of a subagent.
+
+    @property
+    def salt(self) -> str:
+        """Exact prefixes are shared among all requests for which this is the same."""
+        return ascii((self.cache_salt, self.extra_key, self.adapter))
+
+    @property
+    def names(self) -> list[str | int]:
+        """The ids by which it can be closed."""
+        return [self.session_id, *([f"{self.session_id}/{self.agent}"] if self.agent else [])]
 
 
 @dataclass(eq=False, slots=True)
@@ -36,6 +51,7 @@ class Session:
     # text again, the session `returns` to old records, and none of them is spare any more.
     replaced: deque[tuple[int, bytes]] = field(default_factory=lambda: deque(maxlen=64))
     returns: bool = False
+    inherits: bool = True  # Whether, as a subagent, it may borrow its parent's entries.
 
 
 class Sessions:
@@ -56,16 +72,30 @@ class Sessions:
         while self._all and _first(self._all).last_used < deadline:
             self.close(_first(self._all))
         known = self._all.get(key)
-        if known and fresh:
-            self.close(known)
+        for session in list(self._by_id.get(key.names[-1], ())) if fresh else ():
+            # Subagents may have borrowed the entries that are to be forgotten.
+            if key in (session.key, session.key._replace(agent=None)):
+                self.close(session)
         if key not in self._all:
             self._make_room()
-            self._all[key] = self._new[key] = Session(key, self._now)
-            self._by_id.setdefault(key.session_id, {})[self._all[key]] = None
+            self._all[key] = self._new[key] = Session(key, self._now, inherits=not fresh)
+            for name in key.names:
+                self._by_id.setdefault(name, {})[self._all[key]] = None
         if known:
             self._new.pop(key, None)
         self.touch(self._all[key])
         return self._all[key]
+
+    def parent(self, session: Session) -> Session | None:
+        if session.key.agent is None or session.closed or not session.inherits:
+            return None
+        return self._all.get(session.key._replace(agent=None))
+
+    def inheritance(self, session: Session, prompt: Tokens) -> list[Record]:
+        """The parent's records whose approximate part a subagent's prompt goes on from."""
+        parent = self.parent(session)
+        nearest = parent.records.nearest(prompt) if parent else []
+        return [record for common, record in nearest if record.exact_len < common < len(prompt)]
 
     def touch(self, session: Session) -> None:
         session.last_used = self._now
@@ -73,17 +103,24 @@ class Sessions:
 
     def close(self, session: Session) -> None:
         key = session.key
-        del self._all[key], self._by_id[key.session_id][session]
-        if not self._by_id[key.session_id]:
-            del self._by_id[key.session_id]
+        del self._all[key]
+        for name in key.names:
+            del self._by_id[name][session]
+            if not self._by_id[name]:
+                del self._by_id[name]
         self._new.pop(key, None)
         session.closed = True
         self._closing(session)
 
-    def end(self, session_id: str) -> None:
-        """Close the session under every salt and adapter."""
+    def end(self, session_id: str, api_key: str = "", user: str = "") -> None:
+        """Close the session and its subagents, under every salt and adapter.
+
+        With the digest of an API key or a user, spare the sessions that belong to another.
+        """
         for session in list(self._by_id.get(session_id, ())):
-            self.close(session)
+            owners = (api_key, session.key.api_key), (user, session.key.user)
+            if not any(asker and owner and asker != owner for asker, owner in owners):
+                self.close(session)
 
     def end_all(self) -> None:
         while self._all:

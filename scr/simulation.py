@@ -7,6 +7,7 @@ import numpy as np
 
 from scr.choice import Choice, choose, with_cause
 from scr.config import Settings
+from scr.edits.template import Template
 from scr.images import Images
 from scr.leases import Lease
 from scr.plan import Bounds, Plan, shortest_run
@@ -40,10 +41,11 @@ class Simulation:
         max_moves: int,
         hybrid: bool = False,
         pages: PageLedger | None = None,
+        template: Template | None = None,
     ) -> None:
         states = _Boundless() if hybrid else None
         self.store = SessionStore(settings, pages or _Boundless(), 1, states)
-        self._max_moves, self._hybrid = max_moves, hybrid
+        self._max_moves, self._hybrid, self._template = max_moves, hybrid, template or Template()
 
     def turn(
         self,
@@ -86,7 +88,17 @@ class Simulation:
             return Bounds(len(prompt), prefix_len, *limits)
 
         records = records or session.records.candidates(prompt, shortest_run(settings))
-        choice = choose(records, prompt, bounds, settings, {}, images=images)
+        inherited = self.store.sessions.inheritance(session, prompt)
+        choice = choose(
+            records,
+            prompt,
+            bounds,
+            settings,
+            {},
+            self._template,
+            inherited=inherited,
+            images=images,
+        )
         return with_cause(choice, session.records, prompt)
 
     def keep(

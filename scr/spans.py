@@ -1,5 +1,6 @@
 """Spans (reused runs) and gaps (computed runs). All intervals are half-open."""
 
+import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -8,6 +9,7 @@ from numpy.typing import NDArray
 
 Tokens = NDArray[np.int64]  # An image's are a hash of 62 bits.
 Gap = tuple[int, int]
+NOWHERE = sys.maxsize  # A position after all others.
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,6 +6,7 @@ unless the session has shown that it returns to such text.
 """
 
 import math
+import weakref
 from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Any
@@ -14,7 +15,7 @@ from scr.config import Settings
 from scr.images import Images
 from scr.leases import Lease
 from scr.parking import Mover, Parking
-from scr.records import Match, Record, Snapshot, Window
+from scr.records import Match, Origin, Record, Snapshot, Window
 from scr.residents import Clock, Residents
 from scr.sessions import Session, Sessions
 from scr.slots import NO_PAGES, PageLedger, Pages
@@ -137,6 +138,11 @@ class SessionStore:
         if lease is not None:
             lease.describe(record)
             snapshots = [*_inherited(lease), *snapshots]
+            if self._hybrid and record.exact_len < record.length:
+                source = lease.match.record
+                again = source.has_prompt(tokens[:prompt_len])
+                own = Origin(weakref.ref(source), lease.prefix_len)
+                record.origin = source.origin if again else own
         record.snapshots = [s for s in snapshots if s.held and s.position <= len(tokens)]
         for snapshot in record.snapshots:
             snapshot.records.append(record)
@@ -145,7 +151,12 @@ class SessionStore:
 
         # The tree has all of an exact record that a prompt appends to.
         old = match.record if match and match.appends else None
-        if old and old.exact_len == old.length and old.base <= record.base:
+        if (
+            old
+            and old in session.records
+            and old.exact_len == old.length
+            and old.base <= record.base
+        ):
             self.forget(old)
         if (previous := session.records.newest) and not self._has_a_place(previous):
             self.forget(previous)

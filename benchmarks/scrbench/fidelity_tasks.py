@@ -132,8 +132,13 @@ class Tasks:
         lines.insert(3, fact)
         return exchange(PLACEHOLDER if removed else " ".join(filter(None, lines)))
 
-    def _sentence(self) -> str:
-        pick = self._random.choice
+    def remarks(self, count: int, seed: str | None = None) -> str:
+        """With a `seed`, they do not depend on what was drawn before."""
+        own = random.Random(seed) if seed else None
+        return " ".join(self._sentence(own) for _ in range(count))
+
+    def _sentence(self, source: random.Random | None = None) -> str:
+        pick = (source or self._random).choice
         return f"The {pick(_THINGS)} in hall {pick(_NAMES)} {pick(_EVENTS)}."
 
     def _code(self) -> str:

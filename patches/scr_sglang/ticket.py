@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from scr.clients import Name, Owner
 from scr.config import Options
 
 REPORT_KEY = "scr"  # Under which the report comes back.
@@ -14,8 +15,9 @@ _KEY = "__scr__"
 
 
 class Ticket(BaseModel):
-    session_id: str | None  # `None` asks to infer it among the requests of the same `user`.
-    user: str = ""
+    name: Name | None  # `None` asks to infer the session among the requests of the same `scope`.
+    owner: Owner
+    scope: str = ""
     conversation: int | None = None  # The same for all requests that its tool calls connect.
     options: Options
     issued: float  # The HTTP process's clock, so that all ranks expire sessions alike.
@@ -32,6 +34,18 @@ def put_ticket(sampling_params: Any, ticket: Ticket | None) -> None:
 def take_ticket(sampling_params: Any) -> Ticket | None:
     text = _pop(sampling_params)
     return None if text is None else Ticket.model_validate_json(text)
+
+
+def closing_id(session_id: str, owner: Owner) -> str:
+    """What `/close_session` sends as the id, since its message has no other field."""
+    return _KEY + ",".join([*owner, session_id])
+
+
+def read_closing_id(text: str) -> tuple[str, Owner]:
+    if not text.startswith(_KEY) or text.count(",") < 2:
+        return text, Owner()
+    api_key, user, session_id = text.removeprefix(_KEY).split(",", 2)
+    return session_id, Owner(api_key, user)
 
 
 def _pop(sampling_params: Any) -> Any:

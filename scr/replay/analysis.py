@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from scr.clients import Owner
 from scr.config import PAPER, InvalidInputError, Options, Settings
 from scr.flops import FlopModel
 from scr.records import Match
@@ -22,6 +23,7 @@ from scr.spans import Tokens
 ARMS = {"none": "no cache", "prefix": "prefix cache", "paper": "paper's rule", "scr": "SCR"}
 LIVE = {"live": "live server"}
 _EXCERPT_TOKENS, _MAX_EDITS, _COSTLIEST = 16, 16, 5
+_SALTS = ("cache_salt", "extra_key", "model")
 
 
 @dataclass(slots=True)
@@ -93,7 +95,7 @@ def analyse(
     max_moves: int,
     pool_tokens: int | None = None,
 ) -> Iterator[Turn]:
-    shape = settings, max_moves, renderer.profile.recurrent
+    shape = settings, max_moves, renderer.profile.recurrent, renderer.template
     servers = {
         arm: Pooled(*shape, pool_tokens) if pool_tokens else Boundless(*shape)
         for arm in ("prefix", "paper", "scr")
@@ -105,13 +107,14 @@ def analyse(
         reply = renderer.reply(entry, prompt)
         tokens = np.concatenate([prompt, reply[:-1]])  # The last is never fed to the model.
         name = entry.session_id or conversations.assign(*renderer.messages(entry, prompt))
-        owner = (ascii(entry.body.get(key)) for key in ("cache_salt", "extra_key", "model"))
+        salt, extra_key, model = (ascii(entry.body.get(field)) for field in _SALTS)
+        agent, (api_key, user) = entry.body.get("agent"), entry.body.get("owner", Owner())
         plain = Reason.UNSUPPORTED_REQUEST if entry.body.get("media") else None
         reports = {"none": Report(len(prompt), 0, (), Reason.NO_SESSION)}
         try:
             options = Options.parse(entry.body.get("scr"))
             request = Request(
-                SessionKey(name, *owner),
+                SessionKey(name, salt, extra_key, model, api_key, user, agent),
                 tokens,
                 len(prompt),
                 paper,
@@ -132,7 +135,7 @@ def analyse(
             at: renderer.decode(prompt[at : at + _EXCERPT_TOKENS])
             for at in _edits(match, prompt)[:_MAX_EDITS]
         }
-        label = name if isinstance(name, str) else f"conversation {name}"
+        label = str(request.key.names[-1]) if entry.session_id else f"conversation {name}"
         yield Turn(entry, label, len(reply), reports, edits)
 
 

@@ -26,6 +26,7 @@ JSON_VERSION = 1
 _MAX_POOL_TOKENS = 1 << 26
 _SESSIONS_WITHOUT_A_POOL = 1024  # Nothing else bounds the memory then.
 _SETTINGS = (
+    "reuse",
     "max_spans",
     "min_span_tokens",
     "repair_tokens",

@@ -20,9 +20,9 @@ class LogError(InvalidInputError):
 class Entry:
     """`body` is a chat request whose content is all text, or else it has a rendered `prompt`.
 
-    Three more keys are ours. `images` lists each image's mark and its base64.
-    `media` says that some other image or the like was left out. `joins_system` is what
-    its route puts between system messages, if the chat template takes only one.
+    Five more keys are ours. `owner` and `agent` complete its session's name. `images` lists each
+    image's mark and its base64. `media` says that some other image or the like was left out.
+    `joins_system` is what its route puts between system messages, if the template takes only one.
     """
 
     line: int

@@ -39,7 +39,7 @@ class LiveServer:
         body = {name: logged[name] for name in _FIELDS if logged.get(name)} | {
             "model": self.info["served_model_name"],
             "max_tokens": 1,
-            "session_id": uuid.uuid5(self._run, ascii(turn.session)).hex,
+            "session_id": uuid.uuid5(self._run, ascii([turn.session, logged.get("owner")])).hex,
             "cache_salt": uuid.uuid5(
                 self._run, ascii([logged.get("cache_salt"), logged.get("model")])
             ).hex,

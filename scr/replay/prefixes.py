@@ -34,7 +34,7 @@ class Prefixes:
 
     def insert(self, key: SessionKey, tokens: Tokens) -> None:
         stops = sorted({*self._stops(key, tokens), len(tokens)}) if self._hybrid else []
-        new = _Sequence(_salt(key), tokens.tobytes(), next(self._numbers), tuple(stops))
+        new = _Sequence(key.salt, tokens.tobytes(), next(self._numbers), tuple(stops))
         old = self._sessions.pop(key, [])
         kept = [each for each in old if not new.tokens.startswith(each.tokens)]
         self._sessions[key] = [*kept, new][-_SEQUENCES_PER_SESSION:]
@@ -47,14 +47,10 @@ class Prefixes:
 
     def _stops(self, key: SessionKey, tokens: Tokens) -> list[int]:
         """The lengths at which the cache could hand over."""
-        salt, stops = _salt(key), []
+        salt, stops = key.salt, []
         place = bisect.bisect_left(self._sorted, (salt, tokens.tobytes()))
         for other in self._sorted[max(place - 1, 0) : place + 1]:
             if other.salt == salt:
                 common = common_prefix(np.frombuffer(other.tokens, dtype=np.int64), tokens)
                 stops += [n for n in other.checkpoints if n <= common] if self._hybrid else [common]
         return stops
-
-
-def _salt(key: SessionKey) -> str:
-    return ascii(key[1:])

@@ -6,19 +6,23 @@ Transformers would do this too, but importing it imports torch.
 import json
 import re
 from datetime import datetime
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NoReturn
 
+import jinja2
 import numpy as np
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 from huggingface_hub.utils.tqdm import disable_progress_bars
-from jinja2 import Template, TemplateError
+from jinja2 import TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers import Tokenizer
 
 from scr.config import InvalidInputError
 from scr.diff import common_prefix
+from scr.edits.learning import learn
+from scr.edits.template import Template
 from scr.profile import Profile
 from scr.replay import pictures
 from scr.replay.entry import Entry, Json, LogError, Prompt
@@ -30,6 +34,7 @@ _MESSAGE = re.compile(
     r"(?is).{0,24}?(system|developer|user|assistant|model|tool)(?:\S*\s+|\W+)(\S.*)"
 )
 _MESSAGE_INSIDE = re.compile("end_header|end_of_role|message")  # Between a role and its text.
+_RENDER_ERRORS = (TemplateError, TypeError, ValueError, KeyError, AttributeError)
 
 
 class Renderer:
@@ -67,6 +72,24 @@ class Renderer:
         self._marks = [
             number for number, token in added if not _MESSAGE_INSIDE.search(token.content)
         ]
+
+    @cached_property
+    def template(self) -> Template:
+        def render(messages: list[Json], tools: list[Json] | None) -> str | None:
+            given: Json = {"messages": messages, "tools": tools}
+            given["add_generation_prompt"] = messages[-1]["role"] != "assistant"
+            try:
+                return self._template.render(self._specials | given)
+            except _RENDER_ERRORS:
+                return None
+
+        return learn(
+            render,
+            lambda text: self.encode(text).tolist(),
+            partial(self.tokenizer.decode, skip_special_tokens=False),
+            set(self.tokenizer.get_added_tokens_decoder()),
+            Template.vocabulary,
+        )
 
     def encode(self, text: str) -> Tokens:
         return np.array(self.tokenizer.encode(text, add_special_tokens=False).ids, dtype=np.int64)
@@ -137,7 +160,7 @@ class Renderer:
             }
             text = self._template.render(variables)
             text.encode()  # Half of a surrogate pair is valid JSON, but not text.
-        except (TemplateError, TypeError, ValueError, KeyError, AttributeError) as error:
+        except _RENDER_ERRORS as error:
             raise LogError(entry.line, f"the chat template cannot render this: {error}") from None
         return self._with_images(entry, self.encode(text), marks)
 
@@ -148,7 +171,7 @@ class Renderer:
             raise LogError(entry.line, f"its images cannot be counted: {error}") from None
 
 
-def _takes_later_system(template: Template) -> bool:
+def _takes_later_system(template: jinja2.Template) -> bool:
     roles = ("system", "user", "system", "user")
     messages = [{"role": role, "content": f"<{number}>"} for number, role in enumerate(roles)]
     try:
@@ -195,7 +218,7 @@ def _parsed(function: dict[str, Any]) -> dict[str, Any]:
         return function
 
 
-def _compile(source: str) -> Template:
+def _compile(source: str) -> jinja2.Template:
     def refuse(message: str) -> NoReturn:
         raise TemplateError(message)
 

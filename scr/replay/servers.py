@@ -8,6 +8,7 @@ import numpy as np
 
 from scr.choice import Choice
 from scr.config import InvalidInputError, Settings
+from scr.edits.template import Template
 from scr.images import Images
 from scr.leases import Lease
 from scr.plan import Plan
@@ -35,9 +36,11 @@ class Request:
 
 
 class Boundless:
-    def __init__(self, settings: Settings, max_moves: int, hybrid: bool) -> None:
+    def __init__(
+        self, settings: Settings, max_moves: int, hybrid: bool, template: Template
+    ) -> None:
         self._tree = Prefixes(settings.max_sessions, hybrid)
-        self._simulation = Simulation(settings, max_moves, hybrid)
+        self._simulation = Simulation(settings, max_moves, hybrid, template=template)
 
     def serve(self, request: Request) -> tuple[Report, Match | None]:
         key, tokens, length, store = (
@@ -62,14 +65,16 @@ class Boundless:
 class Pooled:
     """One request at a time, with pages of one token. A hybrid's pool of states never fills."""
 
-    def __init__(self, settings: Settings, max_moves: int, hybrid: bool, pool_tokens: int) -> None:
+    def __init__(
+        self, settings: Settings, max_moves: int, hybrid: bool, template: Template, pool_tokens: int
+    ) -> None:
         self._ledger, self._size = PageLedger(pool_tokens, lambda _: None), pool_tokens
-        self._simulation = Simulation(settings, max_moves, hybrid, self._ledger)
+        self._simulation = Simulation(settings, max_moves, hybrid, self._ledger, template)
         self._store = self._simulation.store
         self._tree = Tree(self._store.clock, hybrid, np.empty(0, dtype=np.int64))
 
     def serve(self, request: Request) -> tuple[Report, Match | None]:
-        tokens, length, salt = request.tokens, request.prompt_len, ascii(request.key[1:])
+        tokens, length, salt = request.tokens, request.prompt_len, request.key.salt
         if len(tokens) >= self._size:
             raise InvalidInputError(f"its {len(tokens):,} tokens do not fit into --pool-tokens")
         prefix, hit = self._tree.match(salt, tokens[: length - 1])

@@ -6,7 +6,6 @@ import sys
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, HTTPServer
-from unittest import mock
 
 import pytest
 from support import formats
@@ -14,7 +13,6 @@ from support.released import RELEASED, fields
 from support.servers import ROOT, wait_for
 
 from scr.agent import Endpoint
-from scr.replay.render import Renderer
 from scr.report import Report
 from scrbench import decisions, shapes
 from scrbench.edits import Editor
@@ -159,10 +157,10 @@ def test_a_scripted_run(tiny, tmp_path):
 
 @pytest.fixture
 def benchmark(tiny, tmp_path):
-    def run(name, flags, suffix=""):
+    def run(name, flags, suffix="", key="results"):
         script, out = ROOT / "benchmarks" / f"{name}.py", tmp_path / f"out{suffix}"
         output(sys.executable, script, "--url", tiny.server.url, "--out", out, *flags.split())
-        return json.loads((tmp_path / "out.json").read_text())["results"]
+        return json.loads((tmp_path / "out.json").read_text())[key]
 
     return run
 
@@ -193,16 +191,14 @@ def test_fidelity(benchmark):
     assert arms["exact"]["kl"]["mean"] == 0 < arms["default"]["kl"]["mean"]
 
 
-def test_decisions(tiny):
-    """A random model decides nothing, so this makes up effects from its noise."""
-    cases = decisions.decisions(Renderer(str(tiny.model)), 0, tuning=True)
-    arms = {"exact": {"exact": True}, "all": {"repair_tokens": 9999}, "default": {}}
-    with mock.patch.object(decisions, "MIN_EFFECT", -99):
-        rows = list(decisions.measure(tiny.client, next(cases), arms))
-    assert len(rows) == 2
-    for row in rows:
-        assert row["all"] == pytest.approx(row["exact"], abs=1e-4)
-        assert row["default"]["computed"] < row["exact"]["computed"] / 2
+def test_decisions(benchmark):
+    """A random model decides nothing, but its logprobs show which arms were exact."""
+    rows = benchmark("fidelity", "--decisions --cases 1", key="decisions")
+    assert rows.keys() == {*decisions.MAKING_ROOM, *decisions.CORRECTIONS}
+    for kind, (row,) in rows.items():
+        exact = pytest.approx(row["exact"]["logprob"], abs=1e-4)
+        assert row["all"]["logprob"] != exact, kind
+        assert (row["safe"]["logprob"] == exact) == (kind in decisions.CORRECTIONS), kind
 
 
 def test_agent_policies(benchmark):

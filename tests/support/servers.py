@@ -68,10 +68,20 @@ class Lab:
         return tiny.build(family, self.folder / name, seed, **changes)
 
     @contextmanager
-    def serve(self, *flags, model=None, env=None, fork=True, interpret=False, card=None):
-        """`interpret` lets Triton kernels run on the CPU. `card` launches as on that card."""
+    def serve(
+        self, *flags, model=None, env=None, fork=True, interpret=False, card=None, reuse="all"
+    ):
+        """`interpret` lets Triton kernels run on the CPU. `card` launches as on that card.
+
+        Most tests edit random tokens, which the default takes for corrections. `reuse=None`
+        leaves the default.
+        """
         model = model or self.model()
-        env = {**servers.STRICT_MEMORY_CHECKS, **(env or {})}
+        env = {
+            **servers.STRICT_MEMORY_CHECKS,
+            **({"SCR_REUSE": reuse} if reuse else {}),
+            **(env or {}),
+        }
         base = ["--model-path", model, "--max-total-tokens", 16384, "--max-running-requests", 32]
         if card:
             env["TEST_CARD"], interpret = str(card), True

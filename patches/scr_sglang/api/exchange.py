@@ -4,6 +4,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
+from scr.clients import Name, Owner
 from scr.config import Options
 from scr_sglang.api.routes import Style
 
@@ -18,10 +19,12 @@ class PromptReport:
 @dataclass(eq=False, slots=True)
 class Exchange:
     style: Style | None = None  # Set with the rest, if the body is one that generates.
-    session_id: str | None = None
+    name: Name | None = None  # Of its session.
     options: Options = field(default_factory=Options)
-    owner: dict[str, str] = field(default_factory=dict)  # `cache_salt` and `extra_key`.
-    user: str = ""  # A digest of all that the body says about whose request it is.
+    owner: Owner = field(default_factory=Owner)
+    salts: dict[str, str] = field(default_factory=dict)  # `cache_salt` and `extra_key`.
+    scope: str = ""  # If the session is inferred: a digest of its owner and `prompt_cache_key`.
+    affinity: str = ""  # Requests that have the same go to the same replica.
     conversation: int | None = None  # What its tool calls will prove, if it has no session id.
     prompts: list[PromptReport] = field(default_factory=list)
 

@@ -1,6 +1,5 @@
 """Whose request it is and what it asks for: read in this one place, for every route."""
 
-import hashlib
 import secrets
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
@@ -9,29 +8,34 @@ import orjson
 from fastapi import HTTPException
 
 from scr import clients
+from scr.clients import Name, digest
 from scr.config import InvalidInputError, Options, Settings
 from scr.recent import Recent
 from scr_sglang.api.exchange import Exchange, current
-from scr_sglang.api.routes import Style, style_of
+from scr_sglang.api.routes import Style, closes_a_session, style_of
+from scr_sglang.ticket import closing_id
 
 OPTIONS_HEADER = "X-SCR-Options"
 SETTINGS = Settings.from_env()
 
 _TAKE_LISTS = (Style.NATIVE, Style.VERTEX, Style.COMPLETIONS)  # A salt for each prompt.
-_responses: Recent[str] = Recent()  # Their sessions.
-_calls: Recent[int] = Recent()  # Their conversations, by the user and the call's id.
+_responses: Recent[Name] = Recent()  # Their sessions, by the API key and the response's id.
+_calls: Recent[int] = Recent()  # Their conversations, by the scope and the call's id.
+_openings: Recent[set[str]] = Recent()  # By `prompt_cache_key`: up to two first messages.
 
 
 async def read_body(original: Callable[..., Awaitable[Any]], request: Any) -> Any:
     body = await original(request)
     exchange, style = current.get(), style_of(request.scope, body)
-    if exchange is None or exchange.style or style is None:
+    if exchange is None or exchange.style or not (style or closes_a_session(request.scope, body)):
         return body
     # Starlette decodes headers as Latin-1, but the same id in a body is UTF-8.
     headers = {
         name.decode("latin-1").lower(): value.decode(errors="backslashreplace")
         for name, value in reversed(request.headers.raw)
     }
+    if style is None:
+        return {"session_id": closing_id(body["session_id"], clients.owner(body, headers))}
     fields = body
     if style is Style.VERTEX and isinstance(inner := body.get("parameters"), dict):
         fields = body | inner
@@ -48,40 +52,54 @@ def responded(exchange: Exchange, document: Any) -> None:
     """Note the ids in a response or an event by which a later request may continue this one."""
     if exchange.conversation is not None:
         for call in clients.call_ids(document):
-            _calls.add((exchange.user, call), exchange.conversation)
-    if exchange.style is Style.RESPONSES and exchange.session_id is not None:
-        _responses.add(_digest(document.get("response", document).get("id")), exchange.session_id)
+            _calls.add((exchange.scope, call), exchange.conversation)
+    if exchange.style is Style.RESPONSES and exchange.name is not None:
+        response = document.get("response", document).get("id")
+        _responses.add((exchange.owner.api_key, digest(response)), exchange.name)
 
 
 def _identify(
     exchange: Exchange, style: Style, body: dict[str, Any], headers: Mapping[str, str]
 ) -> None:
-    exchange.options = _options(body.get("scr"), headers.get(OPTIONS_HEADER.lower()))
-    exchange.session_id = clients.session_id(body.get("session_id"), headers, SETTINGS)
+    exchange.options = _options(body.get("scr"), headers)
+    exchange.name = clients.name(body.get("session_id"), headers, SETTINGS)
+    exchange.owner = clients.owner(body, headers)
     previous = body.get("previous_response_id") if style is Style.RESPONSES else None
-    if exchange.session_id is None and previous and SETTINGS.known_ids == "on":
-        exchange.session_id = _responses.get(_digest(previous))
+    if exchange.name is None and previous and SETTINGS.known_ids == "on":
+        exchange.name = _responses.get((exchange.owner.api_key, digest(previous)))
     for name in ("cache_salt", "extra_key"):
         value = body.get(name)
         if isinstance(value, str):
-            exchange.owner[name] = value
+            exchange.salts[name] = value
         elif value is not None and not (isinstance(value, list) and style in _TAKE_LISTS):
             raise InvalidInputError(f"{name}: must be a string")
-    if exchange.session_id is None and SETTINGS.infer_sessions:
-        metadata = body.get("metadata")
-        owner = [body.get("user"), body.get("prompt_cache_key")]
-        owner.append(metadata.get("user_id") if isinstance(metadata, dict) else None)
-        exchange.user = _digest(owner) if any(part is not None for part in owner) else ""
+    if exchange.name is None and SETTINGS.infer_sessions:
+        exchange.scope = digest([exchange.owner, body.get("prompt_cache_key")])
         # The earliest call counts: later ones may be pasted from other conversations.
-        known = (_calls.get((exchange.user, call)) for call in clients.call_ids(body))
+        known = (_calls.get((exchange.scope, call)) for call in clients.call_ids(body))
         new = secrets.randbits(63) if body.get("tools") else None
         exchange.conversation = next((number for number in known if number is not None), new)
+        exchange.affinity = exchange.owner.user or str(exchange.conversation or "")
+        if not exchange.affinity and _names_one_chat(exchange.scope, body):
+            exchange.affinity = exchange.scope
     exchange.style = style
 
 
-def _options(in_body: object, in_header: str | None) -> Options:
+def _names_one_chat(scope: str, body: dict[str, Any]) -> bool:
+    """Whether the request has a `prompt_cache_key` that no second chat has begun with."""
+    messages = body.get("messages", body.get("input"))
+    if body.get("prompt_cache_key") is None or not isinstance(messages, list):
+        return False
+    said = [m for m in messages if isinstance(m, dict) and m.get("role") in ("user", "assistant")]
+    seen = _openings.add(scope, set())
+    if len(seen) < 2:
+        seen.add("again" if seen and len(said) < 2 else digest(said[:1]))
+    return len(seen) < 2
+
+
+def _options(in_body: object, headers: Mapping[str, str]) -> Options:
     """The body's come first, but either can ask for `exact`."""
-    options = Options.parse(in_body)
+    options, in_header = Options.parse(in_body), headers.get(OPTIONS_HEADER.lower())
     if in_header is None:
         return options
     try:
@@ -90,7 +108,3 @@ def _options(in_body: object, in_header: str | None) -> Options:
         cause = error if isinstance(error, InvalidInputError) else "must be a JSON object"
         raise InvalidInputError(f"{OPTIONS_HEADER}: {cause}") from None
     return defaults.model_copy(update=options.model_dump(exclude_defaults=True))
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(ascii(value).encode()).hexdigest()

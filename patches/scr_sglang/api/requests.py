@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any
 
-from scr.config import check_session_id
+from scr import clients
 from scr.report import Reason, Report
 from scr_sglang.api.exchange import Exchange, PromptReport, current
 from scr_sglang.api.identity import SETTINGS
@@ -19,25 +19,27 @@ def issue_ticket(tokenized: Any, manager: Any, obj: Any, *args: Any, **kwargs: A
         return
     exchange = current.get()
     if exchange is None:  # It came through SGLang's Python interface.
-        exchange = Exchange(Style.NATIVE, check_session_id(obj.session_id))
-    for field, value in exchange.owner.items():  # Some routes drop these.
+        exchange = Exchange(Style.NATIVE, clients.name(obj.session_id, {}, SETTINGS))
+    for field, value in exchange.salts.items():  # Some routes drop these.
         setattr(tokenized, field, getattr(tokenized, field) or value or None)
     ticket = None
-    if exchange.style and (exchange.session_id is not None or SETTINGS.infer_sessions):
+    if exchange.style and (exchange.name is not None or SETTINGS.infer_sessions):
         ticket = Ticket(
-            session_id=exchange.session_id,
-            user=exchange.user,
+            name=exchange.name,
+            owner=exchange.owner,
+            scope=exchange.scope,
             conversation=exchange.conversation,
             options=exchange.options,
             issued=time.monotonic(),
         )
-        name = exchange.session_id or exchange.user or exchange.conversation
+        # A subagent goes where its parent is.
+        name = exchange.name.session_id if exchange.name else exchange.affinity
         if (
             name
             and (replicas := manager.elastic_worker_count) > 1
             and tokenized.routed_dp_rank is None
         ):
-            digest = hashlib.sha256(str(name).encode()).digest()
+            digest = hashlib.sha256(name.encode()).digest()
             tokenized.routed_dp_rank = int.from_bytes(digest[:8]) % replicas
     put_ticket(tokenized.sampling_params, ticket)
     obj.scr_report = PromptReport()

@@ -36,3 +36,8 @@ def style_of(scope: Scope, body: object) -> Style | None:
         return None
     style = ROUTES.get(getattr(scope.get("endpoint"), "__name__", ""))
     return Style.COMPLETIONS if style is Style.CHAT and "messages" not in body else style
+
+
+def closes_a_session(scope: Scope, body: object) -> bool:
+    named = isinstance(body, dict) and isinstance(body.get("session_id"), str)
+    return named and getattr(scope.get("endpoint"), "__name__", "") == "close_session"

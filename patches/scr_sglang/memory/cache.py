@@ -8,6 +8,7 @@ import torch
 from sglang.srt.mem_cache.registry import create_unified_radix_cache
 
 from scr.config import Settings
+from scr.edits.template import Template
 from scr.guessing import ReplyIndex
 from scr.report import Reason
 from scr.sessions import Session
@@ -45,6 +46,7 @@ class ScrCache(SharedEviction):
     and `on_release`. The record is made in the third, of what the tree has left."""
 
     profile: LoadedProfile
+    template = Template()  # Until the scheduler has learnt its own.
     replays = False  # Whether the self-check has proved the prefill graph with gaps,
     reuses_images = False  # and gaps among images.
 
@@ -81,12 +83,9 @@ class ScrCache(SharedEviction):
             pool.uses.clear()
         super().reset()
 
-    def end_sessions(self, session_id: str | None = None) -> None:
-        """Drop one session, or all. Their running requests finish, and keep nothing."""
-        if session_id is None:
-            self.store.sessions.end_all()
-        else:
-            self.store.sessions.end(session_id)
+    def end_sessions(self) -> None:
+        """Drop all sessions. Their running requests finish, and keep nothing."""
+        self.store.sessions.end_all()
         self.observer.usage_changed()
 
     def init_hicache(self, server_args: Any, params: Any) -> None:

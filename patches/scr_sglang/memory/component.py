@@ -7,12 +7,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
-from scr.plan import NOWHERE, Bounds
+from scr.plan import Bounds
 from scr.records import Match, Snapshot, Window
 from scr.residents import Residents
 from scr.sessions import SessionKey
 from scr.slots import NO_PAGES, Pages
-from scr.spans import Span
+from scr.spans import NOWHERE, Span
 from scr.store import SessionStore
 from scr_sglang import compat
 from scr_sglang.memory.pages import PageTable

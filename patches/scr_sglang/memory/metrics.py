@@ -66,7 +66,7 @@ class Observer:
 
     def admitted(self, turn: Turn, report: Report) -> None:
         if self.log_requests:
-            session = turn.session and str(turn.session.key.session_id).encode(errors="replace")
+            session = turn.session and str(turn.session.key.names[-1]).encode(errors="replace")
             logger.info(
                 "scr session=%s prefix=%d reused=%d computed=%d spans=%d reason=%s diff_ms=%.2f",
                 hashlib.sha256(session).hexdigest()[:12] if session else "-",

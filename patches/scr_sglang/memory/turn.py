@@ -29,7 +29,7 @@ class Waiting:
     prompt: Tokens
     matches: dict[Record, Match] = field(default_factory=dict)
     choices: dict[int, Choice] = field(default_factory=dict)  # By the prefix's length.
-    version: int = -1  # The session's, when they were made.
+    version: object = None  # Of the session and its parent, when they were made.
 
 
 @dataclass(eq=False, slots=True)

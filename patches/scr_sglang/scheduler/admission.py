@@ -10,9 +10,9 @@ from functools import partial
 from typing import Any
 
 from scr.choice import Choice
-from scr.plan import NOWHERE, Plan
+from scr.plan import Plan
 from scr.report import Reason
-from scr.spans import reach, spans_within, total_length, without_position
+from scr.spans import NOWHERE, reach, spans_within, total_length, without_position
 from scr_sglang.forward.gap_view import MAX_EXTRA_GAPS
 from scr_sglang.memory.cache import cache_of
 from scr_sglang.memory.turn import Admitted, Turn, turn_of

@@ -29,11 +29,11 @@ def open_turn(
     if received.mm_inputs is not None:
         # SGLang 1.0 would give each set of images a tree of its own, as for one of its sessions.
         req.session_id = None
-    options, owner, scope = ticket.options, (req.cache_salt, req.extra_key, req.lora_id), None
-    if ticket.session_id is not None:
-        key = SessionKey(ticket.session_id, *owner)
+    options, salts, scope = ticket.options, (req.cache_salt, req.extra_key, req.lora_id), None
+    if ticket.name is not None:
+        key = SessionKey(ticket.name.session_id, *salts, *ticket.owner, ticket.name.agent)
     else:
-        scope = ascii((ticket.user, *owner)).encode()
+        scope = ascii((ticket.scope, *salts)).encode()
         key = _inferred_key(cache, req, scope, ticket.conversation)
         if ticket.conversation is not None:
             key = _conversations.add((scope, ticket.conversation), key)

@@ -7,11 +7,12 @@ from typing import Any
 from sglang.srt.runtime_context import get_context
 
 from scr_sglang import compat, hooks, support
+from scr_sglang.chat_template import learn_template
 from scr_sglang.forward import gap_view
 from scr_sglang.forward.draft import draft_runner
 from scr_sglang.memory.cache import cache_of
 from scr_sglang.scheduler.selfcheck import set_up_relocation
-from scr_sglang.ticket import REPORT_KEY
+from scr_sglang.ticket import REPORT_KEY, read_closing_id
 
 
 def prepare_attention(_: None, scheduler: Any) -> None:
@@ -36,6 +37,7 @@ def start(_: None, scheduler: Any, *args: Any, **kwargs: Any) -> None:
         cache.states.speculates = not scheduler.spec_algorithm.is_none()
     if cache.windows:
         hooks.install(hooks.window_table())
+    cache.template = learn_template(scheduler)
     set_up_relocation(scheduler)
     if scheduler.metrics_reporter.is_stats_logging_rank:
         cache.observer.log_requests = cache.settings.log_requests
@@ -48,7 +50,10 @@ def is_report_key(result: bool, streamer: Any, key: str) -> bool:
 
 
 def close_session(original: Callable[..., None], scheduler: Any, received: Any) -> None:
-    cache_of(scheduler).end_sessions(received.session_id)
+    received.session_id, owner = read_closing_id(received.session_id)
+    cache = cache_of(scheduler)
+    cache.store.sessions.end(received.session_id, *owner)
+    cache.observer.usage_changed()
     # SGLang logs an id that is not one of its own sessions, unescaped.
     if received.session_id in scheduler.session_controller:
         original(scheduler, received)

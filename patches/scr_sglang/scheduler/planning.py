@@ -25,13 +25,17 @@ def choice_for(cache: ScrCache, req: Req, turn: Turn) -> Choice:
     if turn.session is None or turn.refusal is not None:
         return Choice(Plan(reason=turn.refusal))
     waiting, session = turn.waiting(req), turn.session
-    if waiting.version != session.version or len(waiting.choices) > 2:
-        waiting.version, waiting.choices = session.version, {}
+    parent = cache.store.sessions.parent(session)
+    version = session.version, parent, parent and parent.version
+    if waiting.version != version or len(waiting.choices) > 2:
+        waiting.version, waiting.choices = version, {}
         waiting.matches = {r: match for r, match in waiting.matches.items() if r in session.records}
     if (prefix_len := _prefix_len(req)) not in waiting.choices:
         started = time.perf_counter()
+        inherited = []
         if turn.report is None:
             records = session.records.candidates(waiting.prompt, shortest_run(turn.settings))
+            inherited = cache.store.sessions.inheritance(session, waiting.prompt)
         else:  # It was retracted. Any source but its own work would contradict the report.
             records = [turn.kept] if turn.kept and turn.kept in session.records else []
         bounds = partial(_bounds, cache, req, session, len(waiting.prompt))
@@ -41,6 +45,8 @@ def choice_for(cache: ScrCache, req: Req, turn: Turn) -> Choice:
             bounds,
             turn.settings,
             waiting.matches,
+            cache.template,
+            inherited=inherited,
             resuming=turn.resuming,
             images=turn.images or (),
         )

@@ -26,7 +26,7 @@ class Bodies(Reader):
     def __init__(self, settings: Settings, notes: Notes) -> None:
         self._settings, self._notes = settings, notes
         # For `previous_response_id`: a response's session, and the messages up to its end.
-        self._responses: Recent[tuple[str, list[Json]]] = Recent(settings.max_sessions)
+        self._responses: Recent[tuple[Json, list[Json]]] = Recent(settings.max_sessions)
 
     def claims(self, value: Json) -> bool:
         return True
@@ -46,9 +46,10 @@ class Bodies(Reader):
         # As the arguments of the `openai` client are often logged.
         body = {**body, **(body.get("extra_body") or {})}
         common = {key: body[key] for key in _KEPT if body.get(key) is not None}
-        common["session_id"] = self.session_id(
-            body.get("session_id"), headers or body.get("extra_headers")
-        )
+        headers = _lower_case(headers or body.get("extra_headers"))
+        name = self._name(body.get("session_id"), headers)
+        common["session_id"], common["agent"] = name or (None, None)
+        common["owner"] = clients.owner(body, headers)
         response = response.get("body", response) if isinstance(response, dict) else {}
         if "messages" in body or "input" in body:
             yield self._chat(body, common, response)
@@ -63,15 +64,18 @@ class Bodies(Reader):
             yield Entry(self._notes.line, {**common, "prompt": each}, reply)
 
     def session_id(self, in_body: object, headers: Mapping[str, Any] | None) -> str | None:
-        """An empty id is no id."""
-        named = {name.lower(): value for name, value in (headers or {}).items() if value}
-        return clients.session_id(None if in_body == "" else in_body, named, self._settings)
+        name = self._name(in_body, _lower_case(headers))
+        return name.session_id if name else None
 
     def entry(self, chat: Chat, fields: Json, reply: Json | None, line: int | None = None) -> Entry:
         if not chat.messages:
             raise ValueError("a chat request needs a list of `messages`")
         body = {**fields, "messages": chat.messages, "media": chat.media, "images": chat.images}
         return Entry(line or self._notes.line, body, reply)
+
+    def _name(self, in_body: object, headers: Mapping[str, str]) -> clients.Name | None:
+        """An empty id is no id."""
+        return clients.name(None if in_body == "" else in_body, headers, self._settings)
 
     def _media(self, body: Json, alone: bool) -> Json:
         """Of a body for `/generate`."""
@@ -99,14 +103,15 @@ class Bodies(Reader):
         self, body: Json, fields: Json, response: Json, reply: Json | None
     ) -> Entry:
         chat, previous = Chat(self._notes), body.get("previous_response_id")
-        session, earlier = self._responses.get(previous) or (None, [])
+        session, earlier = self._responses.get(previous) or ({}, [])
         if previous and not earlier:
             self._notes.add("the log lacks the previous response, so the counts are too low")
         fields |= responses.convert(body, chat, earlier)
-        fields["session_id"] = fields["session_id"] or session
+        fields |= {} if fields["session_id"] else session
         if response.get("id") and body.get("store") is not False:
             history = [*chat.messages[bool(body.get("instructions")) :], *filter(None, [reply])]
-            self._responses.add(response["id"], (fields["session_id"], history))
+            session = {key: fields[key] for key in ("session_id", "agent")}
+            self._responses.add(response["id"], (session, history))
         return self.entry(chat, fields, reply)
 
     def _reply(self, response: Json) -> Json | None:
@@ -119,6 +124,10 @@ class Bodies(Reader):
             case {"content": list(blocks)}:
                 messages.add_messages([{"role": "assistant", "content": blocks}], chat)
         return chat.messages[0] if chat.messages else None
+
+
+def _lower_case(headers: Mapping[str, Any] | None) -> dict[str, Any]:
+    return {name.lower(): value for name, value in (headers or {}).items() if value}
 
 
 def _completion(response: Json) -> Prompt | None:

@@ -48,5 +48,8 @@ class LiteLlm(Reader):
         headers = headers or body.get("extra_headers")
         # A spend log makes up a session id for a request that has none, so the client's come first.
         named = self._bodies.session_id((body.get("extra_body") or body).get("session_id"), headers)
-        body["session_id"] = named or value.get("session_id")
-        return self._bodies.entries(body | {"extra_headers": None}, embedded(value.get("response")))
+        if named is None:
+            body["session_id"] = value.get("session_id")
+        return self._bodies.entries(
+            body | {"extra_headers": headers}, embedded(value.get("response"))
+        )

@@ -6,8 +6,7 @@ They enter the tree where stock would have a checkpoint: before the prompt's end
 
 from typing import Any
 
-from scr.plan import TAKEN_BACK_TOKENS
-from scr.records import Record
+from scr.records import TAKEN_BACK_TOKENS, Record
 from scr.sessions import Session
 from scr.slots import NO_PAGES
 from scr_sglang import compat

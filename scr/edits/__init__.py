@@ -1,0 +1,1 @@
+"""Name what a prompt changed, and decide which entries the change lets it reuse."""

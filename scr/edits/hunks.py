@@ -1,0 +1,90 @@
+"""Where two texts differ, given the runs that they share."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from scr.diff import common_prefix
+from scr.spans import Span, Tokens
+
+
+class Hunk(NamedTuple):
+    """The old text's `[source, source_end)` became the new one's `[target, end)`."""
+
+    source: int
+    source_end: int
+    target: int
+    end: int
+
+    @property
+    def removed(self) -> int:
+        return self.source_end - self.source
+
+    @property
+    def added(self) -> int:
+        return self.end - self.target
+
+
+def in_order(runs: Sequence[Span]) -> list[Span]:
+    """The heaviest chain of runs whose sources ascend too, cut so that no two share a source.
+
+    All else counts as changed or moved. So a value that takes another's place is a change, even
+    where the diff has covered it with a copy from a similar passage.
+    """
+    chain = list(runs)
+    if any(a.source_end >= b.source_end or a.source > b.source for a, b in pairwise(runs)):
+        ends = np.array([run.source_end for run in runs])
+        best, before = np.zeros(len(runs), dtype=np.int64), [-1] * len(runs)
+        for index, run in enumerate(runs):
+            gains = np.minimum(run.source_end - ends[:index], run.length)
+            totals = np.where(gains > 0, best[:index] + gains, 0)
+            best[index] = run.length
+            if index and totals[previous := int(totals.argmax())] > run.length:
+                best[index], before[index] = totals[previous], previous
+        chain, index = [], int(best.argmax())
+        while index >= 0:
+            chain.append(runs[index])
+            index = before[index]
+        chain.reverse()
+    return chain[:1] + [
+        run if run.source >= last.source_end else run.clip(last.source_end + run.shift, run.end)
+        for last, run in pairwise(chain)
+    ]
+
+
+def between(anchors: Iterable[Span], whole: Hunk) -> Iterator[Hunk]:
+    """What the anchors leave of `whole`. They are in order, and may lie partly outside it."""
+    source, target = whole.source, whole.target
+    for run in anchors:
+        start = max(run.target, target, source + run.shift)
+        end = min(run.end, whole.end, whole.source_end + run.shift)
+        if start < end:
+            if (start - run.shift, start) != (source, target):
+                yield Hunk(source, start - run.shift, target, start)
+            source, target = end - run.shift, end
+    if (source, target) != (whole.source_end, whole.end):
+        yield Hunk(source, whole.source_end, target, whole.end)
+
+
+def trimmed(hunk: Hunk, old: Tokens, new: Tokens) -> Hunk:
+    """The hunk without what its two sides begin and end with alike."""
+    source, source_end, target, end = hunk
+    if source < source_end and target < end and old[source] == new[target]:
+        head = common_prefix(old[source:source_end], new[target:end])
+        source, target = source + head, target + head
+    if source < source_end and target < end and old[source_end - 1] == new[end - 1]:
+        tail = common_prefix(old[source:source_end][::-1], new[target:end][::-1])
+        source_end, end = source_end - tail, end - tail
+    return Hunk(source, source_end, target, end)
+
+
+def uncovered(start: int, end: int, covers: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
+    """The stretches of `[start, end)` that none of the sorted `covers` holds."""
+    left = []
+    for first, last in covers:
+        if last > start and first < end:
+            left += [(start, first)] if first > start else []
+            start = last
+    return left + ([(start, end)] if start < end else [])

@@ -1,0 +1,82 @@
+"""`--scr-reuse safe`: reuse entries after edits that make room, and none after a correction."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from scr.edits.naming import Change, Changes
+from scr.edits.template import Template
+from scr.records import TAKEN_BACK_TOKENS, Match, Record
+from scr.report import Edit
+from scr.spans import NOWHERE, Span, Tokens
+
+_CLOSER = 64  # Tokens of the prompt by which an older record must beat a newer one.
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    """The kinds of change up to the first correction, and the runs that they allow."""
+
+    edits: tuple[Edit, ...] = ()
+    runs: Sequence[Span] = ()
+    limit: int = NOWHERE  # Nothing from here on is reused, from any record.
+
+
+def judge(match: Match, template: Template) -> Verdict:
+    if not match.runs:
+        return Verdict()
+    changes, named = Changes(match, template), list[Change]()
+    limit = NOWHERE
+    for change in changes.up_to_a_correction():
+        if change.kind is not Edit.CORRECTION:
+            named.append(change)
+            continue
+        # An entry is stale if its source came after the change, or if its target does.
+        source, _, target, _ = change.hunk
+        stale = [
+            max(run.target, source + run.shift) for run in match.runs if run.source_end > source
+        ]
+        limit = min([target, *stale])
+        if limit >= match.runs[-1].end:
+            limit = NOWHERE
+        else:
+            named.append(change)
+    # Before any room was made, the text is the same in other tokens, and can stay exact.
+    start = min((change.hunk.target for change in named), default=NOWHERE)
+    runs = [
+        kept
+        for run in match.runs
+        if run.end > start and (run.target < changes.tail or run in changes.moved)
+        if (kept := run if run.end <= limit else run.clip(0, limit)).length
+    ]
+    return Verdict(tuple(dict.fromkeys(change.kind for change in named)), runs, limit)
+
+
+def predecessor(
+    records: Sequence[Record], prompt: Tokens, diff: Callable[[Record], Match]
+) -> Match | None:
+    """The record that the prompt is an edit of: the newest, unless an older one is much closer.
+
+    Only this one is judged, and only it gives runs. Against an older record, a correction may
+    look like an edit that makes room.
+    """
+    best = None
+    for record in records:
+        if best and min(record.length, len(prompt)) <= best.covered + _CLOSER:
+            continue
+        if best is None or diff(record).covered > best.covered + _CLOSER:
+            best = diff(record)
+            if best.common >= max(record.prompt_len - TAKEN_BACK_TOKENS, _CLOSER):
+                break  # It appends. What an older record has of the new text is new all the same.
+    return best
+
+
+def allowed(match: Match, verdict: Verdict, template: Template, *, judged: bool) -> Match:
+    """What the verdict leaves of a match: a prefix, and runs if it is the one that was `judged`."""
+    record, taken_back = match.record, 0
+    for token in record.tokens[: record.prompt_len][::-1][:TAKEN_BACK_TOKENS].tolist():
+        if token not in template.framing:
+            break
+        taken_back += 1
+    common, runs = min(match.common, verdict.limit), verdict.runs if judged else ()
+    return dataclasses.replace(match, common=common, runs=runs, taken_back=taken_back)

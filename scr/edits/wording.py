@@ -1,0 +1,200 @@
+"""What the text of a change says about it. Where no rule applies, the change is a correction."""
+
+import re
+from collections import Counter
+from os.path import commonprefix
+
+_SENTENCE_END = re.compile(r"(?<=[.!?;])(?:\s+|<$)|\s*\n\s*|\s*\\n\s*|(?<=[。！？])")  # noqa: RUF001
+_WORD = re.compile(r"\w+")
+
+_REMOVAL = re.compile(
+    r"omit|remov|cleared|truncat|elid|prun(ed|ing)|snip|dropped|trimmed|compact|summari[sz]ed"
+    r"|hidden|masked|archived|evicted|expired|collapsed|deleted|discarded|offloaded|stripped"
+    r"|no longer|not shown|shortened|\bcut\b|\bgone\b|\.\.\.|…",
+    re.I,
+)
+_BRACKETED = re.compile(r"\W*[\[(<][^\n]*[\])>]\W*")
+_OUTPUT = re.compile(r"output|result|observation|\blogs?\b|\blines\b|response|screenshot", re.I)
+_OUTPUT_LABEL = re.compile(
+    r"\W*(\w+[ _]){0,3}(output|result|observation|log|response|stdout|returned)s?"
+    r"( (of|for|from) [^\n:]{1,40})?[*`]*\s?[:>\]\n]",
+    re.I,
+)
+_WITHDRAWN = re.compile(r"redact|retract|withdr[ae]w|censor|forg[eo]t|\*{4}|█", re.I)
+_DIRECTIVE = re.compile(r"\b(never|always|must|do not|don't|shall|system-reminder)\b", re.I)
+_SUMMARY = re.compile(
+    r"summar|recap|compact|so far|\bearlier\b|previous(ly| conversation| turns| messages)", re.I
+)
+_SUMMARY_HEADING = re.compile(
+    r"^\W*(\w+ )?(summary|recap)\W*[:\n>]"
+    r"|summary of (the |our )?(earlier|previous|prior|conversation|chat|old)"
+    r"|(conversation|story|progress) so far|earlier in (the|this) conversation",
+    re.I | re.M,
+)
+_THOUGHT = re.compile(
+    r"(?:<|^)(think|thinking|thought|reasoning|analysis|scratchpad)>.*?</\1(>|$)"
+    r"|\[THINK\].*?\[/THINK\]",
+    re.S,
+)
+_EMPTY_THOUGHT = re.compile(r"<(\w+)>\s*</\1>")
+
+_TIME = re.compile(
+    r"(?<![\d:])([01]?\d|2[0-3]):[0-5]\d(?P<seconds>:[0-6]\d([.,]\d+)?)?(\s?[ap]\.?m\b)?(?!\d)",
+    re.I,
+)
+_DATE = re.compile(
+    r"\b(mon|tues?|wed(nes)?|thu(rs)?|fri|sat(ur)?|sun)(day)?\b"
+    r"|\b(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\b|\d+(st|nd|rd|th|T\b)?",
+    re.I,
+)
+_CLOCK = re.compile(
+    r"\b(now|current(ly)?|clock|timestamp|ts|today is|it is|it's|as of|utc|datetime)\b"
+    r"|\b(current|local|server|system|wall|request|session|and)[ _-]?(date[ _]?)?time\b"
+    r"|^\W*(the )?(time|date|today)\b"
+    r"|\b(sent|received|generated|started|logged|updated|created|issued|rendered)([ _]at)?\W*$",
+    re.I,
+)
+_APPOINTED = re.compile(
+    r"meet|deadline|\bdue\b|depart|arriv|\bopen|\bclos|book|appoint|alarm|remind|schedul|expir"
+    r"|\blimit|timeout|duration|curfew"
+    r"|(?<!ed)(?<!sent)\W(at|by|until|till|before|after|from|to|for|between)\W*$",
+    re.I,
+)
+_ID = re.compile(
+    r"(?<![a-z0-9])([0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}"
+    r"|(?=\d*[a-f])(?=[a-f]*\d)[0-9a-f]{7,}|[0-9a-f]{32,}"
+    r"|(?=(?:[a-z]*\d+[a-z]){2})[a-z0-9]{16,})(?![a-z0-9])",
+    re.I,
+)
+_LABELLED_ID = re.compile(
+    r"((?:(?:request|req|trace|span|correlation|run|session|call)[ _-]?id|nonce|timestamp|\bcch)"
+    r"(?: is)?[\"']?\s?[:=#]?\s?[\"']?)(?!\d{4}-\d\d-\d\d|\d\d?:)(?=[\w-]*\d|[a-f]{5,}\b)[\w-]+",
+    re.I,
+)
+_VALUED_ID = re.compile(
+    r"\b(order|account|customer|ticket|invoice|booking|reservation|patient|key|token|secret"
+    r"|password|pin|code|colou?r|revert|deploy|checkout|cancel|delete|use|merge|refund)(\b|_)",
+    re.I,
+)
+# Where one item of a list ends and the next begins. A tool's JSON counts in any message.
+_TOOL_ITEM = re.compile(r"""(?=\{\s*["']type["']: ?["']function)""")
+_ITEMS = [
+    re.compile(f"(?={start})")
+    for start in (r"\n", r"\n\n", r"\n#+ ", r'\{\s*"name":', r"<function>", r"(?<=[.;>}]) ")
+]
+_ITEMS += [re.compile(r"(?<=\|>)(?=<\|)"), re.compile(r"(?<=\})(?=\{)")]
+_ITEM_CHARS = 24
+
+
+def is_placeholder(text: str) -> bool:
+    """Whether `text` stands in for something, as "[output cleared]" and "(see above)" do."""
+    return bool(_REMOVAL.search(text) or _BRACKETED.fullmatch(text))
+
+
+def says_removed(text: str) -> bool:
+    return bool(_REMOVAL.search(text) and _BRACKETED.fullmatch(text))
+
+
+def says_output_was_removed(text: str) -> bool:
+    return bool(_REMOVAL.search(text) and _OUTPUT.search(text))
+
+
+def starts_as_output(text: str) -> bool:
+    return bool(_OUTPUT_LABEL.match(text))
+
+
+def withdraws(text: str) -> bool:
+    """Whether the writer wants the old text forgotten, as with "[redacted]"."""
+    return bool(_WITHDRAWN.search(text))
+
+
+def instructs(text: str) -> bool:
+    return bool(_DIRECTIVE.search(text))
+
+
+def mentions_summary(text: str) -> bool:
+    return bool(_SUMMARY.search(text))
+
+
+def has_summary_heading(text: str) -> bool:
+    return bool(_SUMMARY_HEADING.search(text))
+
+
+def has_words(text: str) -> bool:
+    return bool(_WORD.search(text))
+
+
+def drops_reasoning(old: str, new: str) -> bool:
+    """Whether `new` is `old` without the reasoning that it has between tags."""
+    kept, blocks = _THOUGHT.subn(" ", old)
+    return bool(blocks) and kept.split() == _EMPTY_THOUGHT.sub(" ", new).split()
+
+
+def without_stamps(text: str, *, system: bool) -> str:
+    """`text` with one sign for each reading of a clock and for each id that names no thing.
+
+    "Current time: 09:41" has a stamp. "The shop closes at 17:00" has a value.
+    """
+
+    def lead(found: re.Match[str]) -> str:
+        return _SENTENCE_END.split(found.string[max(found.start() - 80, 0) : found.start()])[-1]
+
+    def time(found: re.Match[str]) -> str:
+        words = _DATE.sub("", lead(found))
+        dated = words != lead(found)
+        if dated:  # As in "Tuesday, 29 December at 09:41".
+            words = re.sub(r"\bat\W*$", "", words)
+        clock = _CLOCK.search(words) or not has_words(words) or (system and found["seconds"])
+        return "\0" if clock and not _APPOINTED.search(f" {words}") else found[0]
+
+    def name(found: re.Match[str]) -> str:
+        return found[0] if _VALUED_ID.search(lead(found)[-40:]) else "\0"
+
+    return _ID.sub(name, _LABELLED_ID.sub("\\1\0", _TIME.sub(time, text)))
+
+
+def sentences(text: str) -> list[str]:
+    return [sentence for sentence in _SENTENCE_END.split(text.strip()) if sentence]
+
+
+def only_lacks(old: str, new: str) -> list[str]:
+    """The sentences that `new` lacks, or none if it differs from `old` in any other way."""
+    before, after = Counter(sentences(old)), Counter(sentences(new))
+    return [] if after - before else list(before - after)
+
+
+def rewords(old: str, new: str) -> bool:
+    """Whether a sentence of `new` is one of `old` with some other words, as "Age: 19" is."""
+    before = [_WORD.findall(sentence) for sentence in sentences(old)]
+    for sentence in sentences(new):
+        words = _WORD.findall(sentence)
+        if len(words) < 2 or sentence in old or _REMOVAL.search(sentence):
+            continue
+        for other in before:
+            head = len(commonprefix([words, other]))
+            tail = len(commonprefix([words[head:][::-1], other[head:][::-1]]))
+            if 2 * (head + tail) >= max(len(words), len(other)):
+                return True
+    return False
+
+
+def reorders(old: str, new: str, *, system: bool) -> bool:
+    """Whether the texts list the same items, such as tools, in another order."""
+    if len(old) != len(new):
+        return False
+    end = len(old) - len(commonprefix([old[::-1], new[::-1]]))
+    splits = [_TOOL_ITEM, *_ITEMS] if system else [_TOOL_ITEM]
+    return any(_permutes(split.split(old[:end]), split.split(new[:end])) for split in splits)
+
+
+def _permutes(old: list[str], new: list[str]) -> bool:
+    """The last item of each list is cut short, by the same text."""
+    same = len(commonprefix([old, new]))
+    old, new = old[same:], new[same:]
+    if len(old) != len(new) or len(old) < 2 or min(map(len, old[:-1])) < _ITEM_CHARS:
+        return False
+    before, after = Counter(old[:-1]), Counter(new[:-1])
+    lost, gained = list((before - after).elements()), list((after - before).elements())
+    if len(lost) != 1 or not (lost[0].startswith(new[-1]) and gained[0].startswith(old[-1])):
+        return False
+    return lost[0][len(new[-1]) :] == gained[0][len(old[-1]) :]
