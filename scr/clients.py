@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from scr.config import MAX_SESSION_ID_CHARS, InvalidInputError, Settings, check_session_id
@@ -36,13 +36,20 @@ KNOWN_IDS = (
     KnownId("OpenCode", "x-opencode-session"),
     KnownId("OpenCode", "x-session-affinity"),
 )
-_KEY_HEADERS = ("authorization", "x-api-key", "api-key", "x-litellm-user_api_key_hash")
-_USER_HEADERS = ("x-openwebui-user-id",)
+_KEY_HEADERS = ("authorization", "x-api-key", "api-key")
+_USER_HEADERS = (
+    "x-scr-user",
+    "x-openwebui-user-id",
+    "x-litellm-user_api_key_hash",
+    "x-litellm-user_api_key_end_user_id",
+)
+_PAST_THE_ROUTER = "x-request-id-"  # SGLang's router forwards no other header of a client's choice.
 
 # What is left where a program failed to fill in an id.
 _UNFILLED = re.compile(
-    r"\{\{.*\}\}|\{%|%7B%7B|\$\{.*\}|\$\(.*\)|\{[a-z_. -]*\}|<[a-z_. -]+>|%\(\w+\)s|%[sdv](?!\w)"
-    r"|\$[a-z_.]+$|^%[a-z_]+%$|^\[[a-z_ ]+\]$|(^|[^a-z0-9])(undefined|null|none|nil)$|^\s+$",
+    r"\{\{.*\}\}|\{%|%7B%7B|\$\{.*\}|\$\(.*\)|\{[a-z_. -]*\}|%\(\w+\)s|%[sdv](?!\w)|\$[a-z_.]+$"
+    r"|<[a-z_. -]*id>|^(<[a-z_. -]+>|%[a-z_]+%|\[[a-z_ ]+\]|\s+)$"
+    r"|(^|[^a-z0-9])(undefined|null|none|nil)$",
     re.I,
 )
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.I)
@@ -68,7 +75,7 @@ _AROUND_CALLS = (
 
 
 def name(in_body: object, headers: Mapping[str, str], settings: Settings) -> Name | None:
-    """The request's session. `headers` has lower-case names.
+    """The request's session. `headers` come from `read_headers`.
 
     An id that was set for this server comes before a client's own, and only such an id can be an
     error. Nobody has asked for the others to be read, so they count only if nobody can guess them.
@@ -89,15 +96,22 @@ def name(in_body: object, headers: Mapping[str, str], settings: Settings) -> Nam
 
 
 def owner(body: Mapping[str, Any], headers: Mapping[str, str]) -> Owner:
-    """Whose request it is. `headers` has lower-case names."""
-    keys = (re.sub(r"(?i)^\s*bearer\b", "", headers.get(name, "")).strip() for name in _KEY_HEADERS)
+    """Whose request it is. A second key, such as a gateway's client's, counts as a user."""
+    given = (re.sub(r"(?i)^\s*bearer\b", "", headers.get(name, "")) for name in _KEY_HEADERS)
+    keys = list(dict.fromkeys(filter(None, map(str.strip, given))))
     metadata = body.get("metadata")
     users = [body.get("user"), body.get("safety_identifier")]
     users.append(metadata.get("user_id") if isinstance(metadata, dict) else None)
-    users += map(headers.get, _USER_HEADERS)
-    known = sorted({key for key in keys if key})
+    users += [*map(headers.get, _USER_HEADERS), *keys[1:]]
     named = any(user not in (None, "") for user in users)
-    return Owner(digest(known) if known else "", digest(users) if named else "")
+    return Owner(digest(keys[0]) if keys else "", digest(users) if named else "")
+
+
+def read_headers(given: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """By lower-case name, the first of each. `X-Request-Id-Foo` also counts as `X-Foo`."""
+    headers = {name.lower(): value for name, value in reversed(list(given))}
+    wrapped = (name for name in headers if name.startswith(_PAST_THE_ROUTER))
+    return {f"x-{name.removeprefix(_PAST_THE_ROUTER)}": headers[name] for name in wrapped} | headers
 
 
 def digest(value: object) -> str:

@@ -82,6 +82,7 @@ def running(
     env: Mapping[str, str] | None = None,
     spawn: Spawn | None = None,
     timeout: float = 1800,
+    health: str = "/health",
 ) -> Iterator[Server]:
     """Run `scr serve`, or what `spawn` starts, until the block ends."""
     port = free_port()
@@ -94,7 +95,7 @@ def running(
         pid = (spawn or command(*SCR_SERVE))(words, env, log)
         server = Server(f"http://127.0.0.1:{port}", pid, log)
         try:
-            _wait(server, timeout)
+            _wait(server, timeout, health)
             yield server
         finally:
             with suppress(ProcessLookupError):
@@ -103,12 +104,12 @@ def running(
                 os.waitpid(pid, 0)
 
 
-def _wait(server: Server, timeout: float) -> None:
+def _wait(server: Server, timeout: float, health: str) -> None:
     deadline = time.monotonic() + timeout
     with httpx.Client(trust_env=False) as http:
         while server.alive() and time.monotonic() < deadline:
             with suppress(httpx.TransportError):
-                if http.get(f"{server.url}/health").is_success:
+                if http.get(server.url + health).is_success:
                     return
             time.sleep(0.2)
     what = f"was not ready in {timeout:.0f} s" if server.alive() else "stopped at start"

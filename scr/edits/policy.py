@@ -36,7 +36,7 @@ def judge(match: Match, template: Template) -> Verdict:
         stale = [
             max(run.target, source + run.shift) for run in match.runs if run.source_end > source
         ]
-        limit = min([target, *stale])
+        limit = max(min([target, *stale]), match.common)
         if limit >= match.runs[-1].end:
             limit = NOWHERE
         else:

@@ -113,13 +113,15 @@ def test_an_empty_id_is_no_id(run):
     ("one", "other"),
     [
         ({"session_id": "s", "model": "a"}, {"session_id": "s", "model": "b"}),
+        ({"session_id": "s", "user": "ada"}, {"session_id": "s", "user": "bob"}),
         ({"extra_headers": {"X-Session-Id": "a"}}, {"extra_headers": {"x-session-id": "b"}}),
     ],
 )
 def test_no_reuse_between_models_or_ids_in_headers(run, one, other):
-    edited = [{**CONVERSATION[0], "content": "Be kind."}, *CONVERSATION[1:-1]]
+    edited = [*CONVERSATION[:3], {**CONVERSATION[3], "content": "[cleared]"}, *CONVERSATION[4:-1]]
+    edited += [{"role": "user", "content": "Go on. " * 9}]
     first, second = {"messages": CONVERSATION[:-1], **one}, {"messages": edited}
-    assert run([first, second | one])["turns"][1]["scr"]["spans"]
+    assert run([first, second | one])["turns"][1]["scr"]["edits"] == ["tool_output"]
     assert run([first, second | other])["turns"][1]["scr"]["reason"] == "first_turn"
 
 

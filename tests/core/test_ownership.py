@@ -12,6 +12,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from scr.choice import choose
 from scr.config import Settings
+from scr.edits.template import Template
 from scr.leases import Lease
 from scr.plan import Bounds
 from scr.sessions import SessionKey
@@ -100,7 +101,9 @@ class Ownership(RuleBasedStateMachine):
             prefix = min(match.common, match.record.base) // self.size * self.size
             return Bounds(len(tokens), prefix, len(tokens) - 1, match.record.base, 5)
 
-        choice = choose(session.records.candidates(tokens, 6), tokens, bounds, self.settings, {})
+        choice = choose(
+            session.records.candidates(tokens, 6), tokens, bounds, self.settings, {}, Template()
+        )
         lease, self.device_is_full = None, seed % 7 == 0
         if choice.plan.spans and self.store.restore(choice.match.record):
             lease = Lease.take(self.ledger, choice.match, choice.plan, choice.bounds.prefix_len)

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from scr.choice import choose
 from scr.config import Settings
+from scr.edits.template import Template
 from scr.plan import Bounds, make_plan, resume_plan, shortest_run
 from scr.records import Record, Snapshot, compare
 from scr.slots import NO_PAGES
@@ -147,7 +148,9 @@ def chosen(records, prompt, prefix_len=0, hybrid=False):
     def bounds(match):
         return Bounds(len(prompt), prefix_len, len(prompt) - 1, match.record.base, 3, hybrid)
 
-    return choose(records, np.array(prompt, dtype=np.int64), bounds, Settings(), {})
+    return choose(
+        records, np.array(prompt, dtype=np.int64), bounds, Settings(reuse="all"), {}, Template()
+    )
 
 
 def test_the_first_record_wins_a_tie():

@@ -15,7 +15,7 @@ FRESH = list(range(9000, 12_000))
 
 
 def second_turn(old, new, **options):
-    options = Settings(**options)
+    options = Settings(reuse="all", **options)
     simulation = Simulation(options, 16)
     session = simulation.store.sessions.join(SessionKey("a"), 0)
     old, new = np.array(old), np.array(new)

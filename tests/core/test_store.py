@@ -5,6 +5,7 @@ import pytest
 
 from scr.choice import choose
 from scr.config import Settings
+from scr.edits.template import Template
 from scr.leases import Lease
 from scr.plan import Bounds
 from scr.sessions import SessionKey
@@ -17,7 +18,10 @@ class World:
     """A store whose tree holds nothing, so that every record is in pages."""
 
     def __init__(self, **settings):
-        self.settings, self.ledger = Settings(**settings), PageLedger(10**6, lambda _: None)
+        self.settings, self.ledger = (
+            Settings(reuse="all", **settings),
+            PageLedger(10**6, lambda _: None),
+        )
         self.store = SessionStore(self.settings, self.ledger, 1)
 
     def join(self, name="a", now=0):
@@ -35,7 +39,9 @@ class World:
         def bounds(match):
             return Bounds(len(tokens), 0, len(tokens) - 1, 0, 99)
 
-        choice = choose(session.records.candidates(tokens, 64), tokens, bounds, self.settings, {})
+        choice = choose(
+            session.records.candidates(tokens, 64), tokens, bounds, self.settings, {}, Template()
+        )
         lease = Lease.take(self.ledger, choice.match, choice.plan, 0) if choice.plan.spans else None
         if lease and choice.match.continues:
             self.store.supersede(session, choice.match)

@@ -83,9 +83,12 @@ def test_a_retry_has_not_seen_the_discarded_reply(hybrid, editor):
     session.send(old)
     prompt = old[:50] + old[100:]
     session.send(prompt, 20)
+    first = session.reply
     assert session.send(prompt, 20).state == "prompt"
+    assert session.reply.tokens == first.tokens
     assert session.send(session.tokens + editor.text(3)).state == "reply"
-    assert session.send(prompt).state == "prompt"  # That of the earlier turn.
+    session.send(prompt, 20)
+    assert session.reply.tokens == first.tokens
 
 
 @pytest.mark.parametrize(("first_edit", "kept"), [(True, 0), (False, 20)])

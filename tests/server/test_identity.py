@@ -16,7 +16,8 @@ TAIL = " ".join(
 def server(lab):
     flags = ["--scr-session-header", "X-Gateway-Key", "--scr-session-header", "X-Session-Id"]
     flags += ["--tool-call-parser", "qwen", "--constrained-json-disable-any-whitespace"]
-    with lab.serve(*flags, "--enable-response-store", "--scr-infer-sessions") as running:
+    flags += ["--enable-response-store", "--scr-infer-sessions"]
+    with lab.serve(*flags, reuse=None) as running:
         yield running
 
 
@@ -27,7 +28,7 @@ def new():
 def texts():
     """A text, and the same without its secret."""
     head = f"Log {uuid.uuid4().int % 10**12}. "
-    return head + "The code of the vault is 4711. " * 5 + TAIL, head + TAIL
+    return head + "The code of the vault is 4711. " * 8 + TAIL, f"{head}[removed] {TAIL}"
 
 
 def body_for(route, text, model):
@@ -67,6 +68,53 @@ def test_exact_forgets_on_every_route(server, route):
         assert report(server, route, edited, session_id=session)["approximate_tokens"]
         forgotten = report(server, route, edited, session_id=session, **exact)
         assert (forgotten["reason"], forgotten["approximate_tokens"]) == ("exact", 0)
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_correction_is_exact_on_every_route_unless_all_is_asked_for(server, route):
+    (old, _), session = texts(), new()
+    report(server, route, old, session_id=session)
+    corrected = report(server, route, old.replace("4711", "0815", 1), session_id=session)
+    assert (corrected["reason"], corrected["edits"]) == ("correction", ["correction"])
+    again = old.replace("4711", "1234", 1)
+    assert report(server, route, again, session_id=session, scr={"reuse": "all"})["spans"]
+
+
+@pytest.mark.parametrize("route", ["/generate", "/v1/chat/completions", "/v1/messages"])
+@pytest.mark.parametrize(
+    "owner",
+    [
+        lambda name: {"user": name},
+        lambda name: {"safety_identifier": name},
+        lambda name: {"metadata": {"user_id": name}},
+        lambda name: {"headers": {"Authorization": f"Bearer {name}"}},
+        lambda name: {"headers": {"x-api-key": name}},
+    ],
+    ids=["user", "safety_identifier", "user_id", "bearer", "x-api-key"],
+)
+def test_two_people_with_one_id_stay_apart(server, route, owner):
+    (old, edited), session, (ada, bob) = texts(), {"session_id": "1"}, (new(), new())
+    report(server, route, old, **session, **owner(ada))
+    assert report(server, route, f"{edited} Hi.", **session, **owner(bob))["reason"] == "first_turn"
+    report(server, route, "Hi", **session, **owner(bob), scr={"exact": True})
+    closing = session | owner(bob)
+    headers = closing.pop("headers", None)
+    server.client.http.post("/close_session", json=closing, headers=headers).raise_for_status()
+    assert report(server, route, old, **session, **owner(ada))["reason"] == "prefix_covers"
+    assert ada not in server.server.output()
+
+
+@pytest.mark.parametrize(
+    "shared",
+    [
+        {"session_id": "{{CONVERSATION_ID}}"},
+        {"headers": {"session-id": "default"}},
+        {"headers": {"agent-session-id": "20261229_1"}},
+    ],
+)
+def test_an_id_that_strangers_may_share_names_no_session(server, shared):
+    for text in texts():
+        assert not report(server, "/v1/chat/completions", text, **shared)["spans"]
 
 
 def test_after_exact_the_logprobs_are_a_cold_servers(server):
@@ -114,16 +162,22 @@ def test_bad_values_get_400(server, fields, headers, name):
         ("/v1/messages", ["X-Claude-Code-Session-Id"], "x-claude-code-agent-id"),
         ("/v1/responses", ["session-id", "thread-id"], "thread-id"),
         ("/v1/responses", ["session_id"], None),
+        ("/v1/chat/completions", ["X-OpenWebUI-Chat-Id"], None),
+        ("/v1/chat/completions", ["x-session-affinity"], None),
+        ("/v1/chat/completions", ["x-opencode-session"], None),
         ("/v1/chat/completions", ["X-Gateway-Key"], None),
     ],
-    ids=["Claude Code", "Codex", "pi", "gateway"],
+    ids=["Claude Code", "Codex", "pi", "Open WebUI", "OpenCode", "OpenCode's own", "gateway"],
 )
-def test_an_agent_reuses_and_its_subagent_takes_nothing(server, route, names, agent):
+def test_an_agent_reuses_and_a_subagent_with_its_own_text_takes_nothing(
+    server, route, names, agent
+):
     (old, edited), headers = texts(), dict.fromkeys(names, new())
     report(server, route, old, headers)
     assert report(server, route, edited, headers)["spans"]
     if agent:
-        assert report(server, route, edited, headers | {agent: new()})["reason"] == "first_turn"
+        own = report(server, route, f"Task. {edited}", headers | {agent: new()})
+        assert own["reason"] == "first_turn"
 
 
 def test_a_flag_turns_the_known_ids_off(lab):

@@ -105,7 +105,6 @@ class Case(NamedTuple):
     old: dict
     new: dict
     kind: str
-    unlike: str = ""  # The templates that cannot show it, or cannot tell it from another edit.
 
 
 def corrections():

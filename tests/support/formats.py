@@ -121,7 +121,7 @@ def chat_log(conversation, tools=()):
 
 def messages_log(conversation, tools=()):
     for request, reply in exchanges(conversation):
-        headers = {"X-Claude-Code-Session-Id": "s"}
+        headers = {"X-Session-Id": "s"}
         yield {
             "body": messages_body(request, tools),
             "headers": headers,

@@ -15,7 +15,7 @@ from scr_sglang.api.exchange import Exchange, current
 from scr_sglang.api.routes import Style, closes_a_session, style_of
 from scr_sglang.ticket import closing_id
 
-OPTIONS_HEADER = "X-SCR-Options"
+OPTIONS_HEADER, SALT_HEADER = "X-SCR-Options", "X-SCR-Cache-Salt"
 SETTINGS = Settings.from_env()
 
 _TAKE_LISTS = (Style.NATIVE, Style.VERTEX, Style.COMPLETIONS)  # A salt for each prompt.
@@ -30,10 +30,10 @@ async def read_body(original: Callable[..., Awaitable[Any]], request: Any) -> An
     if exchange is None or exchange.style or not (style or closes_a_session(request.scope, body)):
         return body
     # Starlette decodes headers as Latin-1, but the same id in a body is UTF-8.
-    headers = {
-        name.decode("latin-1").lower(): value.decode(errors="backslashreplace")
-        for name, value in reversed(request.headers.raw)
-    }
+    headers = clients.read_headers(
+        (name.decode("latin-1"), value.decode(errors="backslashreplace"))
+        for name, value in request.headers.raw
+    )
     if style is None:
         return {"session_id": closing_id(body["session_id"], clients.owner(body, headers))}
     fields = body
@@ -69,6 +69,8 @@ def _identify(
         exchange.name = _responses.get((exchange.owner.api_key, digest(previous)))
     for name in ("cache_salt", "extra_key"):
         value = body.get(name)
+        if value is None and name == "cache_salt":
+            value = headers.get(SALT_HEADER.lower())
         if isinstance(value, str):
             exchange.salts[name] = value
         elif value is not None and not (isinstance(value, list) and style in _TAKE_LISTS):

@@ -46,7 +46,7 @@ class Bodies(Reader):
         # As the arguments of the `openai` client are often logged.
         body = {**body, **(body.get("extra_body") or {})}
         common = {key: body[key] for key in _KEPT if body.get(key) is not None}
-        headers = _lower_case(headers or body.get("extra_headers"))
+        headers = _headers(headers or body.get("extra_headers"))
         name = self._name(body.get("session_id"), headers)
         common["session_id"], common["agent"] = name or (None, None)
         common["owner"] = clients.owner(body, headers)
@@ -64,7 +64,7 @@ class Bodies(Reader):
             yield Entry(self._notes.line, {**common, "prompt": each}, reply)
 
     def session_id(self, in_body: object, headers: Mapping[str, Any] | None) -> str | None:
-        name = self._name(in_body, _lower_case(headers))
+        name = self._name(in_body, _headers(headers))
         return name.session_id if name else None
 
     def entry(self, chat: Chat, fields: Json, reply: Json | None, line: int | None = None) -> Entry:
@@ -126,8 +126,8 @@ class Bodies(Reader):
         return chat.messages[0] if chat.messages else None
 
 
-def _lower_case(headers: Mapping[str, Any] | None) -> dict[str, Any]:
-    return {name.lower(): value for name, value in (headers or {}).items() if value}
+def _headers(headers: Mapping[str, Any] | None) -> dict[str, Any]:
+    return clients.read_headers(item for item in (headers or {}).items() if item[1])
 
 
 def _completion(response: Json) -> Prompt | None:
