@@ -141,19 +141,20 @@ def cases_of(args: argparse.Namespace, renderer: Renderer) -> dict[str, list[Cas
 
 def decide(args: argparse.Namespace, client: Client, name: str, console: Console) -> None:
     cases = decisions.Decisions(Renderer(name), client, args.seed)
-    titles = ["edit", "cases", "counted", "differ: safe", "differ: all", "reused: safe"]
-    out = Table(*titles, "reused: all", "logprob moved: safe", box=box.SIMPLE)
-    rows: dict[str, list[dict[str, dict[str, Any]]]] = {}
+    titles = ["edit", "cases", "counted", "differ: safe", "differ: all"]
+    out = Table(*titles, "most nats moved: safe", "all", box=box.SIMPLE)
+    rows: dict[str, list[decisions.Row]] = {}
     for kind in args.edits:
-        own = track(cases.of(kind, args.cases), kind, args.cases, console=console, transient=True)
-        rows[kind] = [decisions.measure(client, case) for case in own]
+        own = track(cases.of(kind, args.cases), kind, console=console, transient=True)
+        rows[kind] = [row for case in own for row in decisions.measure(client, case)]
         results.write(Path(f"{args.out}.json"), model=name, arms=decisions.ARMS, decisions=rows)
-        kept, cells = decisions.counted(rows[kind]), []
-        for arm in ("safe", "all"):
-            cells.append(sum(row[arm]["answer"] != row["exact"]["answer"] for row in kept))
-        cells += [sum(row[arm]["reused"] for row in kept) for arm in ("safe", "all")]
-        moved = max((abs(r["safe"]["logprob"] - r["exact"]["logprob"]) for r in kept), default=0)
-        out.add_row(kind, *map(str, (len(rows[kind]), len(kept), *cells)), f"{moved:.2f}")
+        kept, arms = decisions.counted(rows[kind]), ("safe", "all")
+        differ = [sum(row[arm]["answer"] != row["exact"]["answer"] for row in kept) for arm in arms]
+        moved = [
+            [abs(row[arm]["logprob"] - row["exact"]["logprob"]) for row in kept] for arm in arms
+        ]
+        counts = map(str, (len(rows[kind]), len(kept), *differ))
+        out.add_row(kind, *counts, *(f"{max(nats, default=0):.2f}" for nats in moved))
     console.print(out)
     console.print(f"Wrote {args.out}.json.")
 

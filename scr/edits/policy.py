@@ -3,7 +3,9 @@
 import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 
+from scr.diff import common_prefix
 from scr.edits.naming import Change, Changes
 from scr.edits.template import Template
 from scr.records import TAKEN_BACK_TOKENS, Match, Record
@@ -43,10 +45,17 @@ def judge(match: Match, template: Template) -> Verdict:
             named.append(change)
     # Before any room was made, the text is the same in other tokens, and can stay exact.
     start = min((change.hunk.target for change in named), default=NOWHERE)
+    # Other text at the end is new, even a file that is read again.
+    moves = [change.hunk for change in named if change.kind is Edit.MOVE]
+    arrived = {
+        run
+        for run in changes.moved
+        if any(hunk.source < run.source_end and run.source < hunk.source_end for hunk in moves)
+    }
     runs = [
         kept
         for run in match.runs
-        if run.end > start and (run.target < changes.tail or run in changes.moved)
+        if run.end > start and (run.target < changes.tail or run in arrived)
         if (kept := run if run.end <= limit else run.clip(0, limit)).length
     ]
     return Verdict(tuple(dict.fromkeys(change.kind for change in named)), runs, limit)
@@ -73,10 +82,10 @@ def predecessor(
 
 def allowed(match: Match, verdict: Verdict, template: Template, *, judged: bool) -> Match:
     """What the verdict leaves of a match: a prefix, and runs if it is the one that was `judged`."""
-    record, taken_back = match.record, 0
-    for token in record.tokens[: record.prompt_len][::-1][:TAKEN_BACK_TOKENS].tolist():
-        if token not in template.framing:
-            break
-        taken_back += 1
+    # A hybrid's state may have seen an end of the old prompt that is gone, if that says nothing:
+    # it is the template's, or it ends the new prompt too.
+    end = match.record.tokens[: match.record.prompt_len][::-1][:TAKEN_BACK_TOKENS]
+    framing = len(list(takewhile(template.framing.__contains__, end.tolist())))
+    taken_back = max(framing, common_prefix(end, match.prompt[::-1]))
     common, runs = min(match.common, verdict.limit), verdict.runs if judged else ()
     return dataclasses.replace(match, common=common, runs=runs, taken_back=taken_back)
