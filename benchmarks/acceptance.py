@@ -75,6 +75,7 @@ def chain_row(
     """A session of random edits on a tiny model, each answer held against Transformers."""
     dtype, check = "float16" if GPU else "float32", f"oracle chain, {kind}, graphs {graphs}"
     own = ["--model-path", model, "--dtype", dtype, "--scr-prefill-graphs", graphs]
+    own += ["--scr-reuse", "all"]  # Most random edits are corrections.
     own += ["--max-total-tokens", 16384, "--max-running-requests", 4, "--mem-fraction-static", 0.6]
     session, editor = SessionOracle(oracle, TOLERANCES[dtype]), Editor(kind)
     prompt, worst, spliced, turns = editor.text(500), 0.0, 0, 20 if GPU else 6

@@ -35,6 +35,7 @@ def play(args: argparse.Namespace, url: str, policy: str, reuse: bool) -> dict[s
 
     def endpoint(body: dict[str, Any]) -> dict[str, Any]:
         body = {"temperature": 0, "max_tokens": 160, **body, "cache_salt": salt}
+        body["scr"] = {"reuse": "all"}  # The paper's setting: the model may update any of its text.
         return remote(body if reuse else {**body, "session_id": None})
 
     with tempfile.TemporaryDirectory() as folder:

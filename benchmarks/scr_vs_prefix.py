@@ -143,8 +143,9 @@ def measure(args: argparse.Namespace, stack: ExitStack, console: Console) -> com
     where = f"{info['device']} at {url}" if args.url else results.hardware()
     console.print(comparison.table(summary))
     setting = {"model": model, "hardware": where, "sglang": info["version"], "scale": scale}
+    setting["reuse"] = reuse = info["scr"]["reuse"]
     results.write(Path(f"{args.out}.json"), **setting, results=summary)
-    title = f"{model}, {where}; scale {scale:.4g}, concurrency {args.concurrency}"
+    title = f"{model}, {where}; scale {scale:.4g}, concurrency {args.concurrency}, reuse {reuse}"
     comparison.plot(summary, title, Path(f"{args.out}.png"))
     console.print(f"{title}\nWrote {args.out}.json and {args.out}.png.")
     return summary

@@ -198,7 +198,7 @@ def main() -> None:
         if args.speculate:
             model, more = drafts.build(args.speculate, model, Path(folder))
             flags = [*more, *flags]
-        with server.running(["--model-path", model, *flags], env) as started:
+        with server.running(["--model-path", model, "--scr-reuse", "all", *flags], env) as started:
             try:
                 soak(args, model, started)
             except BaseException:

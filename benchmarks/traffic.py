@@ -33,6 +33,7 @@ def main() -> None:
         if (url := args.url) is None:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             flags = ["--model-path", tiny.build(FAMILIES[args.model], folder), *FLAGS]
+            flags += ["--scr-reuse", "all"]  # Most edits of random tokens are corrections.
             url = stack.enter_context(server.running([*flags, *args.server_flags])).url
         for name in args.kinds or limits:
             kind, most = limits[name]

@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -70,8 +70,9 @@ class Scr:
     def run(self, scripts: list[Script], new_tokens: int, concurrency: int) -> Run:
         # Earlier prompts may come from the tree, to save time. A trace must start cold.
         salt = self._salt if scripts[0].before else uuid.uuid4().hex
-        fields = [{"session_id": uuid.uuid4().hex, "cache_salt": salt} for _ in scripts]
+        fields: list[dict[str, Any]] = [{"session_id": uuid.uuid4().hex} for _ in scripts]
         for script, own in zip(scripts, fields, strict=True):
+            own |= {"cache_salt": salt, "scr": {"reuse": "all"} if script.corrects else {}}
             if script.before:
                 self._client.timed(script.before, 1, **own)
 

@@ -26,6 +26,7 @@ class Script:
 
     before: list[int]
     turns: list[list[int]]
+    corrects: bool = False  # Then it asks for `reuse: all`, as the default would prefill it.
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,7 +46,7 @@ def synthetic(
         a, b, rest = old.text(size(A)), old.text(size(removed) if removed else 0), old.text(size(c))
         # A deletion has no new text to set its repetitions apart, so it leaves a little of B.
         middle = new.text(size(added)) if added else b[: repeat + 1]
-        return Script(a + b + rest, [a + middle + rest])
+        return Script(a + b + rest, [a + middle + rest], corrects=not removed)
 
     def several(old: Editor, new: Editor, repeat: int) -> Script:
         head = old.text(size(4_000))
@@ -61,7 +62,7 @@ def synthetic(
     def small(tokens: int, context: int, edit: bool, old: Editor, new: Editor, _: int) -> Script:
         before = old.text(context)
         start, end = (context // 2, context // 2 + 8) if edit else (context, context)
-        return Script(before, [before[:start] + new.text(tokens) + before[end:]])
+        return Script(before, [before[:start] + new.text(tokens) + before[end:]], corrects=edit)
 
     def agent(old: Editor, new: Editor, repeat: int) -> Script:
         """A full context: each turn drops the oldest step and adds one."""

@@ -14,6 +14,7 @@ from scr.spans import Span, Tokens
 LONG = 48  # Tokens. Less than this is a remark, a value or a rule, unless it says otherwise.
 VERY_LONG = 128  # More than a user is taken to type, and to take back.
 _SHORT = 16
+_TAG = 8  # Such as `</think>`, with the whitespace around it.
 _CONTEXT = 48  # Tokens on either side of a change. A UUID may take 36.
 _READ = 256  # A longer change is read only at its edges.
 _LIST_TOKENS = 1 << 15
@@ -40,6 +41,7 @@ class Passages:
     ) -> None:
         self.template, self.old, self.new, self._tail = template, old, new, tail
         self._sources = sorted((run.source, run.source_end) for run in moved)
+        self._notes: dict[bytes, wording.Note] = {}
         self._targets = [(run.target, run.end) for run in moved]
 
     def name(self, hunk: Hunk, message: Message) -> Edit | None:
@@ -47,24 +49,28 @@ class Passages:
         whole, role, _ = message
         if self.moves(hunk):
             return Edit.MOVE
-        if role is not Role.SYSTEM and (kind := self._of_images(hunk)):
-            return kind
+        if (
+            role is not Role.SYSTEM
+            and hunk.removed
+            and self.is_image(self.old[hunk.source : hunk.source_end])
+        ):
+            return self._of_images(hunk)
         if role is Role.REASONING and 2 * whole.added <= whole.removed:
             return Edit.REASONING
-        small = hunk.removed <= _READ and hunk.added <= _READ
-        if not small and role is not Role.ASSISTANT:
-            return self._shrinking(hunk, message)
+        if role in (Role.ASSISTANT, None) and self._drops_reasoning(hunk, whole):
+            return Edit.REASONING if hunk.removed - hunk.added > _TAG else None
+        kind = self._shrinking(hunk, message)
+        unequal = hunk.removed > 2 * hunk.added + _CONTEXT  # Too much so for a stamp.
+        if (unequal and kind is not Edit.CORRECTION) or max(hunk.removed, hunk.added) > _READ:
+            return kind
         old, new = self._in_context(hunk, whole)
-        if small and old.strip() == new.strip():
+        if old.strip() == new.strip():
             return None
-        if role in (Role.ASSISTANT, None) and wording.drops_reasoning(old, new):
-            return Edit.REASONING if hunk.removed - hunk.added > _SHORT // 2 else None
-        if small and max(hunk.removed, hunk.added) <= 2 * min(hunk.removed, hunk.added) + _CONTEXT:
+        if max(hunk.removed, hunk.added) <= 2 * min(hunk.removed, hunk.added) + _CONTEXT:
             old, new = (wording.without_stamps(t, system=message.instructs) for t in (old, new))
             if old == new:
                 return Edit.STAMP
-        kind = self._shrinking(hunk, message)
-        if kind is Edit.CORRECTION and small and self.ends_with(wording.only_lacks(old, new)):
+        if kind is Edit.CORRECTION and self.ends_with(wording.only_lacks(old, new)):
             return Edit.MOVE
         return kind
 
@@ -111,7 +117,7 @@ class Passages:
 
     def is_image(self, tokens: Tokens) -> bool:
         """Whether there are images, and at most a caption."""
-        if len(tokens) < 4 or tokens[: 2 * _SHORT].max() < self.template.vocabulary:
+        if len(tokens) < 4 or max(tokens[: 2 * _SHORT].tolist()) < self.template.vocabulary:
             return False
         shown = tokens >= self.template.vocabulary
         images = np.count_nonzero(np.diff(tokens[shown], prepend=0))
@@ -121,65 +127,82 @@ class Passages:
     def _tail_text(self) -> str:
         return self.template.text(self.new[self._tail :][-_LIST_TOKENS:])
 
-    def _around(self, hunk: Hunk, whole: Hunk) -> tuple[Tokens, Tokens]:
-        before = self.new[max(whole.target, hunk.target - _CONTEXT) : hunk.target]
-        return before, self.new[hunk.end : min(whole.end, hunk.end + _CONTEXT)]
+    def _note(self, tokens: Tokens) -> wording.Note:
+        """The same placeholder may stand in many places."""
+        if (key := tokens.tobytes()) not in self._notes:
+            self._notes[key] = wording.Note(self.excerpt(tokens))
+        return self._notes[key]
 
-    def _in_context(self, hunk: Hunk, whole: Hunk) -> tuple[str, str]:
+    def _in_context(self, hunk: Hunk, whole: Hunk, reach: int = _CONTEXT) -> tuple[str, str]:
         """Both sides as text, between the same surroundings. A long side loses its middle."""
-        before, after = self._around(hunk, whole)
+        before = self.new[max(whole.target, hunk.target - reach) : hunk.target].tolist()
+        after = self.new[hunk.end : min(whole.end, hunk.end + reach)].tolist()
 
         def text(own: Tokens) -> str:
-            edges = [own] if len(own) <= _READ else [own[:_CONTEXT], own[-_CONTEXT:]]
-            return self.template.text(np.concatenate([before, *edges, after]))
+            if len(own) <= _READ * reach // _CONTEXT:
+                return self.template.read(before + own.tolist() + after)
+            return self.template.read(before + own[:reach].tolist() + own[-reach:].tolist() + after)
 
         return text(self.old[hunk.source : hunk.source_end]), text(self.new[hunk.target : hunk.end])
 
-    def _of_images(self, hunk: Hunk) -> Edit | None:
-        if not self.is_image(self.old[hunk.source : hunk.source_end]):
-            return None
+    def _drops_reasoning(self, hunk: Hunk, whole: Hunk) -> bool:
+        if hunk.added > _TAG or hunk.removed <= hunk.added:
+            return False
+        edges = self.old[hunk.source : hunk.source + _TAG], self.old[: hunk.source_end][-_TAG:]
+        if (
+            not hunk.added
+            and hunk.removed > 2 * _TAG
+            and wording.is_reasoning(self.template.text(np.concatenate(edges)))
+        ):
+            return True
+        return wording.drops_reasoning(*self._in_context(hunk, whole, _TAG))
+
+    def _of_images(self, hunk: Hunk) -> Edit:
         new = self.new[hunk.target : hunk.end]
         if self.is_image(new):
             return Edit.IMAGE if 4 * hunk.added <= hunk.removed else Edit.CORRECTION
         note = hunk.added <= 2 * _SHORT or 4 * hunk.added <= hunk.removed
-        return Edit.IMAGE if note and not wording.withdraws(self.excerpt(new)) else Edit.CORRECTION
+        return Edit.IMAGE if note and not self._note(new).withdraws else Edit.CORRECTION
 
     def _shrinking(self, hunk: Hunk, message: Message) -> Edit:
         whole, role, _ = message
         if role is Role.SYSTEM or hunk.added > max(hunk.removed // 2, _CONTEXT):
             return Edit.CORRECTION
-        said = self.excerpt(self.new[hunk.target : hunk.end]) if hunk.added else ""
-        if wording.withdraws(said):
+        said = self._note(self.new[hunk.target : hunk.end])
+        if said.withdraws:
             return Edit.CORRECTION
         if role is None:
-            # What replaces the very start of a text is another preamble, and no placeholder.
-            preamble = hunk.target < _SHORT and hunk.added > _SHORT // 2
             room = hunk.removed >= LONG and 3 * hunk.added <= hunk.removed
-            room &= not preamble or wording.is_placeholder(said)
         else:
             room = self._drops_output(hunk, message, said)
+        # Other words before the same long text are another instruction about it.
+        leads = hunk.target - whole.target < _TAG and whole.end - hunk.end >= LONG
+        if leads and role is not Role.TOOL and hunk.added > _TAG // 2 and not said.is_placeholder:
+            room = False
         if not room or self._rewords(hunk, whole, said):
             return Edit.CORRECTION
         return Edit.SHRINKING if role is None else Edit.TOOL_OUTPUT
 
-    def _drops_output(self, hunk: Hunk, message: Message, said: str) -> bool:
+    def _drops_output(self, hunk: Hunk, message: Message, said: wording.Note) -> bool:
         whole, role, strict = message
         removed, added, text = hunk.removed, hunk.added, self.template.text
         halves = 2 * whole.added <= whole.removed
+        if role in (Role.USER, Role.TOOL) and said.says_output_removed:
+            return removed >= _SHORT or 2 * removed >= whole.removed
         if role is Role.USER and not strict:
             labelled = wording.starts_as_output(text(self.new[whole.target :][:_SHORT]))
             role = Role.TOOL if labelled else role
-        if role in (Role.USER, Role.TOOL) and wording.says_output_was_removed(said):
-            return removed >= _SHORT or 2 * removed >= whole.removed
-        if added < _SHORT and not wording.is_placeholder(said):  # Its brackets may have stayed.
-            said = text(self.new[max(hunk.target - 1, whole.target) : min(hunk.end + 1, whole.end)])
+        if added < _SHORT and not said.is_placeholder:  # Its brackets may have stayed.
+            said = self._note(
+                self.new[max(hunk.target - 1, whole.target) : min(hunk.end + 1, whole.end)]
+            )
         least = max(2 * added, _SHORT if role is Role.TOOL else LONG)
-        if added and removed >= least and wording.is_placeholder(said):
+        if added and removed >= least and said.is_placeholder:
             return True
         if role is Role.TOOL:
             if whole.added <= _SHORT:
-                now = text(self.new[whole.target : whole.end])
-                if wording.says_removed(now) or not wording.has_words(now):
+                now = self._note(self.new[whole.target : whole.end])
+                if now.says_removed or not now.has_words:
                     return True
             return 2 * added <= removed and removed >= (2 * _SHORT if halves else VERY_LONG)
         if role is not Role.USER or strict or 4 * added > removed:
@@ -188,8 +211,8 @@ class Passages:
             return False
         return not wording.instructs(self.excerpt(self.old[hunk.source : hunk.source_end]))
 
-    def _rewords(self, hunk: Hunk, whole: Hunk, said: str) -> bool:
+    def _rewords(self, hunk: Hunk, whole: Hunk, said: wording.Note) -> bool:
         """Whether a value changed too, so close to the text that shrank that one hunk has both."""
-        if not hunk.added or (wording.is_placeholder(said) and len(wording.sentences(said)) < 2):
+        if not hunk.added or said.is_only_that:
             return False
         return wording.rewords(*self._in_context(hunk, whole))

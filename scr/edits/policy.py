@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from itertools import takewhile
 
 from scr.diff import common_prefix
-from scr.edits.naming import Change, Changes
+from scr.edits.alignment import Alignment
+from scr.edits.naming import name_changes
 from scr.edits.template import Template
 from scr.records import TAKEN_BACK_TOKENS, Match, Record
 from scr.report import Edit
@@ -27,38 +28,33 @@ class Verdict:
 def judge(match: Match, template: Template) -> Verdict:
     if not match.runs:
         return Verdict()
-    changes, named = Changes(match, template), list[Change]()
-    limit = NOWHERE
-    for change in changes.up_to_a_correction():
-        if change.kind is not Edit.CORRECTION:
-            named.append(change)
-            continue
-        # An entry is stale if its source came after the change, or if its target does.
-        source, _, target, _ = change.hunk
-        stale = [
-            max(run.target, source + run.shift) for run in match.runs if run.source_end > source
-        ]
+    alignment = Alignment(match, template)
+    changes, limit = name_changes(alignment), NOWHERE
+    if changes and changes[-1].kind is Edit.CORRECTION:
+        # An entry is stale if its source came after the correction, or if its target does.
+        source, _, target, _ = changes[-1].hunk
+        stale = (max(r.target, source + r.shift) for r in match.runs if r.source_end > source)
         limit = max(min([target, *stale]), match.common)
-        if limit >= match.runs[-1].end:
-            limit = NOWHERE
-        else:
-            named.append(change)
+        if limit >= match.runs[-1].end:  # No run follows it, so it is an end that was rewritten.
+            changes, limit = changes[:-1], NOWHERE
     # Before any room was made, the text is the same in other tokens, and can stay exact.
-    start = min((change.hunk.target for change in named), default=NOWHERE)
-    # Other text at the end is new, even a file that is read again.
-    moves = [change.hunk for change in named if change.kind is Edit.MOVE]
+    start = min((change.hunk.target for change in changes), default=NOWHERE)
+    # What follows the text that stayed is new, even a file that is read again, unless it moved.
+    moves = [change.hunk for change in changes if change.kind is Edit.MOVE]
     arrived = {
         run
-        for run in changes.moved
+        for run in alignment.moved
+        if run.target >= alignment.tail
         if any(hunk.source < run.source_end and run.source < hunk.source_end for hunk in moves)
     }
     runs = [
-        kept
+        run if run.end <= limit else run.clip(0, limit)
         for run in match.runs
-        if run.end > start and (run.target < changes.tail or run in arrived)
-        if (kept := run if run.end <= limit else run.clip(0, limit)).length
+        if start < run.end
+        and run.target < limit
+        and (run.target < alignment.tail or run in arrived)
     ]
-    return Verdict(tuple(dict.fromkeys(change.kind for change in named)), runs, limit)
+    return Verdict(tuple(dict.fromkeys(change.kind for change in changes)), runs, limit)
 
 
 def predecessor(

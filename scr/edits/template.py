@@ -8,10 +8,13 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from scr.spans import Tokens
 
 _HEADER_TOKENS = 48  # The most that stand between one part's text and the next one's.
+_STRIDE, _LATER_MARKS = 8192, 12
+_RESERVED = 1024  # A vocabulary has its special tokens below this, or else at its end.
 
 
 class Role(IntEnum):
@@ -22,6 +25,9 @@ class Role(IntEnum):
     ASSISTANT = 2
     REASONING = 3
     TOOL = 4
+
+
+_ROLES = list(Role)
 
 
 class Opener(NamedTuple):
@@ -58,8 +64,11 @@ class Template:
     instructs_in_user: bool = False  # It puts the system prompt or the tools in a user message.
 
     def text(self, tokens: Tokens) -> str:
-        """Decode `tokens`. An image becomes its hash, so that two images differ as text."""
-        ids, parts, start = tokens.tolist(), [], 0
+        return self.read(tokens.tolist())
+
+    def read(self, ids: list[int]) -> str:
+        """Decode `ids`. An image becomes its hash, so that two images differ as text."""
+        parts, start = [], 0
         if not ids or (min(ids) >= 0 and max(ids) < self.vocabulary):
             return self.decode(ids)
         for index, token in enumerate(ids):
@@ -69,87 +78,114 @@ class Template:
                 start = index + 1
         return "".join([*parts, self.decode(ids[start:])])
 
+    def marks(self, tokens: Tokens, start: int, end: int) -> Tokens:
+        """Where the markers stand from `start` to `end`, and in the two parts after that."""
+        found, later, step = [np.empty(0, dtype=np.int64)], 0, _STRIDE
+        while self.openers and start < len(tokens) and later < _LATER_MARKS:
+            piece, markers = tokens[start : max(start, end) + step], self._markers
+            own = np.flatnonzero(
+                piece <= markers[-1] if markers[0] < _RESERVED else piece >= markers[0]
+            )
+            ids = piece[own]
+            found.append(own[markers.take(markers.searchsorted(ids), mode="clip") == ids] + start)
+            later += len(found[-1]) - int(found[-1].searchsorted(end))
+            start, step = start + len(piece), 2 * step
+        return np.concatenate(found)
+
     @cached_property
-    def markers(self) -> frozenset[int]:
-        anchors = frozenset(opener.tokens[opener.anchor] for opener in self.openers)
-        return anchors.union(*self.closers.values())
+    def _markers(self) -> Tokens:
+        anchors = {opener.tokens[opener.anchor] for opener in self.openers}
+        return np.array(sorted(anchors.union(*self.closers.values())))
+
+    @cached_property
+    def closed_roles(self) -> dict[int, NDArray[np.bool_]]:
+        """For each closer, whether it ends a part of each role."""
+        tokens = sorted(frozenset[int]().union(*self.closers.values()))
+        return {t: np.array([t in self.closers.get(role, ()) for role in Role]) for t in tokens}
+
+    @cached_property
+    def patterns(self) -> tuple[Tokens, Tokens, NDArray[np.bool_], Tokens]:
+        """The openers as arrays, the longest first, aligned at their anchors.
+
+        They are the offsets from an anchor, each opener's tokens there, where it has none, and its
+        start, end and role.
+        """
+        openers = sorted(self.openers, key=lambda opener: -len(opener.tokens))
+        bounds = np.array([(-at, len(tokens) - at, role) for tokens, at, role in openers])
+        offsets = np.arange(bounds[:, 0].min(), bounds[:, 1].max())
+        wild = (offsets < bounds[:, :1]) | (offsets >= bounds[:, 1:2])
+        tokens = np.zeros(wild.shape, dtype=np.int64)
+        tokens[~wild] = [token for opener in openers for token in opener.tokens]
+        return offsets, tokens, wild, bounds
 
 
 class Outline:
-    """The parts of one text. All before the first opener is the system's."""
+    """The parts of a text, as far as its `marks` go. All before the first is the system's."""
 
-    def __init__(self, template: Template, tokens: Tokens) -> None:
-        self._template, self.tokens = template, tokens
-        self._openings: list[tuple[int, int, Role]] = [(0, 0, Role.SYSTEM)]  # Start, end, role.
-        self._marks: list[int] = []
-        self._ids: list[int] = []
-        if template.openers:
-            self._find_openers()
-        self._starts = [start for start, _, _ in self._openings]
+    def __init__(self, template: Template, tokens: Tokens, marks: Tokens) -> None:
+        self._template, self._tokens = template, tokens
+        self.ends = [len(tokens)]  # For each part: where its closer stands, or the next opener.
+        # For each part: where its opener starts and ends, and its role.
+        self._opens, self._starts, self._roles = [0], [0], [int(Role.SYSTEM)]
+        if len(marks):
+            self._find_openers(marks)
 
     def __len__(self) -> int:
-        return len(self._openings)
+        return len(self._opens)
 
-    def role(self, index: int) -> Role:
-        return self._openings[index][2]
+    def first(self, role: Role) -> int:
+        """The first part of that role, or 0 if there is none."""
+        return self._roles.index(role) if role in self._roles else 0
 
     def index(self, position: int) -> int:
         """The last part that opens at `position` or before it."""
-        return bisect.bisect_right(self._starts, position) - 1
+        return bisect.bisect_right(self._opens, position) - 1
 
     def parts(self, first: int, last: int) -> list[Part]:
-        """Parts `first` to `last`, both included, without whitespace at their edges."""
-        parts, blanks, item = [], self._template.blanks, self.tokens.item
-        header = self._end(first - 1) if first else 0
-        for index in range(first, last + 1):
-            (_, start, role), end = self._openings[index], self._end(index)
-            following = end
-            while start < end and item(start) in blanks:
-                start += 1
-            while start < end and item(end - 1) in blanks:
-                end -= 1
-            parts.append(Part(role, header, start, end))
-            header = following
-        return parts
+        """Parts `first` to `last`, both included."""
+        return [self.part(index) for index in range(first, min(last + 1, len(self._opens)))]
 
-    def _end(self, index: int) -> int:
-        """Where the part's closer stands, or else the next opener."""
-        _, start, role = self._openings[index]
-        limit = len(self.tokens)
-        if index + 1 < len(self._openings):
-            limit = max(self._openings[index + 1][0], start)
-            start = max(start, limit - _HEADER_TOKENS)
-        return self._closer(role, start, limit)
+    def part(self, index: int) -> Part:
+        """Its text has no whitespace at its edges."""
+        blanks, item = self._template.blanks, self._tokens.item
+        start, end = self._starts[index], self.ends[index]
+        while start < end and item(start) in blanks:
+            start += 1
+        while start < end and item(end - 1) in blanks:
+            end -= 1
+        return Part(_ROLES[self._roles[index]], self.ends[index - 1] if index else 0, start, end)
 
-    def _closer(self, role: Role, start: int, limit: int) -> int:
-        closers, at = self._template.closers.get(role, ()), bisect.bisect_left(self._marks, start)
-        while at < len(self._marks) and self._marks[at] < limit:
-            if self._ids[at] in closers:
-                return self._marks[at]
-            at += 1
-        return limit
+    def _find_openers(self, marks: Tokens) -> None:
+        tokens, template = self._tokens, self._template
+        offsets, patterns, wild, bounds = template.patterns
+        around = tokens.take(offsets[:, None] + marks, mode="clip")
+        fits = ((around == patterns[..., None]) | wild[..., None]).all(axis=1)
+        found = np.flatnonzero(fits.any(axis=0))
+        before, after, roles = bounds[fits[:, found].argmax(axis=0)].T
+        opens, starts = marks[found] + before, marks[found] + after
+        keep = (opens >= 0) & (starts <= len(tokens))
+        keep[1:] &= opens[1:] >= starts[:-1]
+        self._opens += opens[keep].tolist()
+        self._starts += starts[keep].tolist()
+        self._roles += roles[keep].tolist()
+        for index in [0, *(np.flatnonzero(roles[keep] == Role.SYSTEM) + 1).tolist()][::-1]:
+            while self._is_quoted(index + 1):
+                del self._opens[index + 1], self._starts[index + 1], self._roles[index + 1]
+        self._find_closers(marks, around[-offsets[0]])
 
-    def _find_openers(self) -> None:
-        tokens, markers = self.tokens, self._template.markers
-        marks = np.flatnonzero((tokens >= min(markers)) & (tokens <= max(markers)))
-        if len(marks) > len(tokens) // 8:  # The markers are far apart in the vocabulary.
-            marks = marks[np.isin(tokens[marks], list(markers))]
-        ids, found = tokens[marks], []
-        self._marks, self._ids = marks.tolist(), ids.tolist()
-        for pattern, anchor, role in self._template.openers if len(marks) else ():
-            starts = marks[ids == pattern[anchor]] - anchor
-            for offset, token in enumerate(pattern):
-                if offset != anchor:
-                    starts = starts[tokens.take(starts + offset, mode="clip") == token]
-            found += [(start, start + len(pattern), role) for start in starts.tolist()]
-        for opening in sorted(found, key=lambda each: (each[0], -each[1])):
-            start, end, role = opening
-            _, previous_end, previous = self._openings[-1]
-            if start < previous_end or end > len(tokens):
-                continue
-            # A system prompt may quote the markers of reasoning and tools.
-            if previous is Role.SYSTEM and role > Role.USER:
-                near = max(previous_end, start - _HEADER_TOKENS)
-                if self._closer(Role.SYSTEM, near, start + 1) > start:
-                    continue
-            self._openings.append(opening)
+    def _find_closers(self, marks: Tokens, ids: Tokens) -> None:
+        limits, roles = np.array([*self._opens[1:], len(self._tokens)]), np.array(self._roles)
+        earliest = np.maximum(limits - _HEADER_TOKENS, self._starts)
+        earliest[-1] = self._starts[-1]
+        for closer, of_roles in self._template.closed_roles.items():
+            places = np.append(marks[ids == closer], len(self._tokens))
+            np.minimum(limits, places[places.searchsorted(earliest)], limits, where=of_roles[roles])
+        self.ends = limits.tolist()
+
+    def _is_quoted(self, index: int) -> bool:
+        """Whether an opener after a system prompt is still part of that, as `<think>` may be."""
+        if index == len(self._opens) or self._roles[index] <= Role.USER:
+            return False
+        at, closers = self._opens[index], self._template.closers.get(Role.SYSTEM, frozenset())
+        near = max(self._starts[index - 1], at - _HEADER_TOKENS)
+        return closers.isdisjoint(self._tokens[near : at + 1].tolist())

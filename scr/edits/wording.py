@@ -20,7 +20,9 @@ _OUTPUT_LABEL = re.compile(
     r"( (of|for|from) [^\n:]{1,40})?[*`]*\s?[:>\]\n]",
     re.I,
 )
-_WITHDRAWN = re.compile(r"redact|retract|withdr[ae]w|censor|forg[eo]t|\*{4}|█", re.I)
+_WITHDRAWN = re.compile(
+    r"(^\W*|[\[(<][\w ]{0,24})(redacted|retracted|withdrawn|censored)|^\s*[*█]{3,}\s*$", re.I
+)
 _DIRECTIVE = re.compile(r"\b(never|always|must|do not|don't|shall|system-reminder)\b", re.I)
 _SUMMARY = re.compile(
     r"summar|recap|compact|so far|\bearlier\b|previous(ly| conversation| turns| messages)", re.I
@@ -28,7 +30,7 @@ _SUMMARY = re.compile(
 _SUMMARY_HEADING = re.compile(
     r"^\W*(\w+ )?(summary|recap)\W*[:\n>]"
     r"|summary of (the |our )?(earlier|previous|prior|conversation|chat|old)"
-    r"|(conversation|story|progress) so far|earlier in (the|this) conversation",
+    r"|(conversation|story|progress) so far|earlier in (the|this) conversation|following summary",
     re.I | re.M,
 )
 _THOUGHT = re.compile(
@@ -42,38 +44,44 @@ _TIME = re.compile(
     r"(?<![\d:])([01]?\d|2[0-3]):[0-5]\d(?P<seconds>:[0-6]\d([.,]\d+)?)?(\s?[ap]\.?m\b)?(?!\d)",
     re.I,
 )
+_ZONE = re.compile(r"^\s?(Z|[A-Z]{2,3}T|UTC)\b")
 _DATE = re.compile(
     r"\b(mon|tues?|wed(nes)?|thu(rs)?|fri|sat(ur)?|sun)(day)?\b"
     r"|\b(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\b|\d+(st|nd|rd|th|T\b)?",
     re.I,
 )
+# The words before a reading of a clock, once any date is taken out of them.
 _CLOCK = re.compile(
-    r"\b(now|current(ly)?|clock|timestamp|ts|today is|it is|it's|as of|utc|datetime)\b"
-    r"|\b(current|local|server|system|wall|request|session|and)[ _-]?(date[ _]?)?time\b"
-    r"|^\W*(the )?(time|date|today)\b"
-    r"|\b(sent|received|generated|started|logged|updated|created|issued|rendered)([ _]at)?\W*$",
+    r"((^|[^\w\s]\s*)(the )?(time|date|now|today|ts)"
+    r"|\b(right now|it is|it's|as of|clock|timestamp|date[ _]?time|utc)"
+    r"|\b(current|local|server|system|wall|request|session)[ _-]?(date|time)"
+    r"|\b(sent|received|generated|started|logged|updated|created|issued|rendered|made))"
+    r"([\W_]+(is|reads|says|shows|now|currently|about|and|time|of|day|on|at|the|here|in [\w/]+"
+    r"|local|utc|gmt))*[\W_]*$",
     re.I,
 )
 _APPOINTED = re.compile(
     r"meet|deadline|\bdue\b|depart|arriv|\bopen|\bclos|book|appoint|alarm|remind|schedul|expir"
     r"|\blimit|timeout|duration|curfew"
-    r"|(?<!ed)(?<!sent)\W(at|by|until|till|before|after|from|to|for|between)\W*$",
+    r"|(?<!ed)(?<!sent)(?<!made)\W(at|by|until|till|before|after|from|to|for|between)\W*$",
     re.I,
 )
 _ID = re.compile(
     r"(?<![a-z0-9])([0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}"
-    r"|(?=\d*[a-f])(?=[a-f]*\d)[0-9a-f]{7,}|[0-9a-f]{32,}"
+    r"|(?=\d*[a-f])(?=[a-f]*\d)(?:[0-9a-f]{12,}|(?-i:[0-9a-f]{7,}))|[0-9a-f]{32,}"
     r"|(?=(?:[a-z]*\d+[a-z]){2})[a-z0-9]{16,})(?![a-z0-9])",
     re.I,
 )
 _LABELLED_ID = re.compile(
-    r"((?:(?:request|req|trace|span|correlation|run|session|call)[ _-]?id|nonce|timestamp|\bcch)"
+    r"((?:(?:request|req|trace|span|correlation|run|session|call)[ _-]?id|nonce|timestamp|\bcch"
+    r"|\breq(?=[_-]))"
     r"(?: is)?[\"']?\s?[:=#]?\s?[\"']?)(?!\d{4}-\d\d-\d\d|\d\d?:)(?=[\w-]*\d|[a-f]{5,}\b)[\w-]+",
     re.I,
 )
 _VALUED_ID = re.compile(
     r"\b(order|account|customer|ticket|invoice|booking|reservation|patient|key|token|secret"
-    r"|password|pin|code|colou?r|revert|deploy|checkout|cancel|delete|use|merge|refund)(\b|_)",
+    r"|password|pin|code|colou?r|revert|deploy|checkout|cancel|delete|use|merge|refund"
+    r"|look|find|show|send|transfer|wallet|address|user|item|product|sku|parcel|my)(\b|_)",
     re.I,
 )
 # Where one item of a list ends and the next begins. A tool's JSON counts in any message.
@@ -84,28 +92,24 @@ _ITEMS = [
 ]
 _ITEMS += [re.compile(r"(?<=\|>)(?=<\|)"), re.compile(r"(?<=\})(?=\{)")]
 _ITEM_CHARS = 24
+_VALUE_WORDS = 3
 
 
-def is_placeholder(text: str) -> bool:
-    """Whether `text` stands in for something, as "[output cleared]" and "(see above)" do."""
-    return bool(_REMOVAL.search(text) or _BRACKETED.fullmatch(text))
+class Note:
+    """What stands in the place of text that is gone."""
 
-
-def says_removed(text: str) -> bool:
-    return bool(_REMOVAL.search(text) and _BRACKETED.fullmatch(text))
-
-
-def says_output_was_removed(text: str) -> bool:
-    return bool(_REMOVAL.search(text) and _OUTPUT.search(text))
+    def __init__(self, text: str) -> None:
+        removal, bracketed = bool(_REMOVAL.search(text)), bool(_BRACKETED.fullmatch(text))
+        self.is_placeholder = removal or bracketed  # As "cut" and "(see above)" are.
+        self.is_only_that = self.is_placeholder and len(sentences(text)) < 2
+        self.says_removed = removal and bracketed
+        self.says_output_removed = removal and bool(_OUTPUT.search(text))
+        self.withdraws = bool(_WITHDRAWN.search(text))  # As "[redacted]" does.
+        self.has_words = has_words(text)
 
 
 def starts_as_output(text: str) -> bool:
     return bool(_OUTPUT_LABEL.match(text))
-
-
-def withdraws(text: str) -> bool:
-    """Whether the writer wants the old text forgotten, as with "[redacted]"."""
-    return bool(_WITHDRAWN.search(text))
 
 
 def instructs(text: str) -> bool:
@@ -124,13 +128,17 @@ def has_words(text: str) -> bool:
     return bool(_WORD.search(text))
 
 
+def is_reasoning(text: str) -> bool:
+    return bool(_THOUGHT.fullmatch(text.strip()))
+
+
 def drops_reasoning(old: str, new: str) -> bool:
     """Whether `new` is `old` without the reasoning that it has between tags."""
     kept, blocks = _THOUGHT.subn(" ", old)
     return bool(blocks) and kept.split() == _EMPTY_THOUGHT.sub(" ", new).split()
 
 
-def without_stamps(text: str, *, system: bool) -> str:
+def without_stamps(text: str, system: bool) -> str:
     """`text` with one sign for each reading of a clock and for each id that names no thing.
 
     "Current time: 09:41" has a stamp. "The shop closes at 17:00" has a value.
@@ -144,7 +152,11 @@ def without_stamps(text: str, *, system: bool) -> str:
         dated = words != lead(found)
         if dated:  # As in "Tuesday, 29 December at 09:41".
             words = re.sub(r"\bat\W*$", "", words)
-        clock = _CLOCK.search(words) or not has_words(words) or (system and found["seconds"])
+        if has_words(words):
+            clock = _CLOCK.search(words) or (system and found["seconds"])
+        else:  # As in a log, and not as in a list of appointments.
+            alone = not has_words(_ZONE.sub("", found.string[found.end() :].partition("\n")[0]))
+            clock = found["seconds"] or "[" in words or "(" in words or alone
         return "\0" if clock and not _APPOINTED.search(f" {words}") else found[0]
 
     def name(found: re.Match[str]) -> str:
@@ -173,7 +185,7 @@ def rewords(old: str, new: str) -> bool:
         for other in before:
             head = len(commonprefix([words, other]))
             tail = len(commonprefix([words[head:][::-1], other[head:][::-1]]))
-            if 2 * (head + tail) >= max(len(words), len(other)):
+            if max(len(words), len(other)) - head - tail <= min(head + tail, _VALUE_WORDS):
                 return True
     return False
 

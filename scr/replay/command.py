@@ -112,17 +112,17 @@ def main(argv: Sequence[str]) -> None:
         if args.html:
             page.write(args.html, f"{Path(args.log).name} on {model}", totals)
         if not args.json:
-            return _print(model, totals)
+            return _print(model, settings, totals)
         head = {"version": JSON_VERSION, "model": model, "requests": totals.requests}
         head |= {"computed_tokens": totals.tokens, "modelled_flops": totals.flops or None}
-        head["warnings"] = warnings
+        head |= {"reuse": settings.reuse, "warnings": warnings}
         sys.stdout.write(json.dumps(head).removesuffix("}") + ', "turns": [')
         rows.seek(0)
         shutil.copyfileobj(rows, sys.stdout)
         print("\n]}")
 
 
-def _print(model: str, totals: Totals) -> None:
+def _print(model: str, settings: Settings, totals: Totals) -> None:
     turns = [["request", "session", "prompt", "prefix cache", "SCR", "reason"]]
     for row in totals.costliest():
         counts = [row["prompt_tokens"], *(row[arm]["computed_tokens"] for arm in ("prefix", "scr"))]
@@ -130,7 +130,10 @@ def _print(model: str, totals: Totals) -> None:
         turns.append([*names, *(f"{count:,}" for count in counts), row["scr"]["reason"] or ""])
     console = Console(markup=False, highlight=False, emoji=False)
     for title, (header, *body) in (
-        (f"{totals.requests:,} requests on {printable(model)}", totals.table()),
+        (
+            f"{totals.requests:,} requests on {printable(model)} (reuse: {settings.reuse})",
+            totals.table(),
+        ),
         ("The turns that cost SCR most, with the tokens computed", turns),
     ):
         table = Table(*header, box=box.SIMPLE_HEAD)

@@ -113,6 +113,12 @@ def test_text_between_the_room_made_and_a_correction_is_reused(chatml):
     assert report.reused_tokens > 200
 
 
+def test_a_turn_is_retracted_with_all_its_calls(chatml):
+    asked, done = chats.said("user", "Delete the logs."), chats.said("assistant", "Done.")
+    old = chats.chat(asked, chats.step(1, chats.log(1, 40)), chats.step(2, chats.log(2)), done)
+    assert play(chatml, [old, chats.chat()]).reason == "correction"
+
+
 def test_an_older_record_does_not_hide_a_correction(chatml):
     """Against the first, the last prompt only shortens a result."""
     notes = [f"PIN 4711\n{chats.log(1)}", "The PIN is 4711.", "The PIN is 0815."]

@@ -119,6 +119,11 @@ def corrections():
         "date": ("Now: 2026-03-01 09:41.", "Now: 2026-03-02 09:41."),
         "closing time": ("The shop closes at 17:00.", "The shop closes at 18:30."),
         "departure": ("Departure: 2026-03-01T09:41:00", "Departure: 2026-03-01T11:15:00"),
+        "agenda": ("Agenda\n09:30 Standup\n11:00 Review", "Agenda\n10:15 Standup\n11:00 Review"),
+        "dinner": ("Dinner is now 19:30.", "Dinner is now 20:15."),
+        "pickup": ("Pickup time: 10:15", "Pickup time: 16:45"),
+        "part number": ("We need part AB12345.", "We need part AB12399."),
+        "commit": ("Revert commit a94a8fe.", "Revert commit 0beec7b."),
         "key": ("The API key is 9f8e7d6c5b4a3210.", "The API key is 0123a4b5c6d7e8f9."),
         "secret": (pin.format(4711), pin.format("[redacted]")),
         "removed secret": (pin.format(4711), pin.format("[removed]")),
@@ -141,6 +146,11 @@ def corrections():
     yield "a turn with a long reply retracted", chat(long_reply), chat()
     short = [said("user", pin.format(4711)), said("assistant", "Noted.")]
     yield "a short first turn retracted", chat(short, first=False), turns()
+    old, new = (
+        by_user(f"{own}\n{prose('text', 12)}")
+        for own in (prose("task", 40), "Put this into French for me.")
+    )
+    yield "another task for the same text", old, new
     yield "a turn inserted", chat(), by_user("Never run rm.")
     yield "a reply deleted", chat(turn(1), turn(2)), chat(turn(1)[:1], turn(2))
     yield "a reply cut", by_assistant(prose("reply", 30)), by_assistant("Fine.")
@@ -212,6 +222,7 @@ def making_room():
         chat(asked, *(step(n, log(n)) for n in own), done, first=False) for own in ((1, 2, 3), (3,))
     )
     yield "the oldest steps", old, new, "old_turns"
+    yield "all but the first turn", turns(1, 2, 3, 4), turns(1, 4), "old_turns"
     new = chat(turn(1)[:1], turn(3)[1:], first=False)
     yield "all but the first message", turns(1, 2, 3), new, "old_turns"
     for name, text in {"labelled": "Summary: the pumps were oiled.", "plain": "We oiled."}.items():
@@ -228,6 +239,8 @@ def making_room():
         "clock": ("Current time: 09:41:07.", "Current time: 10:02:55."),
         "clock in words": ("It is 9:41 am on Monday.", "It is 12:05 pm on Monday."),
         "timestamp": ("[2026-03-01T09:41:07.120Z]", "[2026-03-01T09:43:11.007Z]"),
+        "labelled time": ('{"zone": "CET", "time": "09:41"}', '{"zone": "CET", "time": "10:07"}'),
+        "date and time": ("Today is 1 March 2026, 09:41.", "Today is 1 March 2026, 17:02."),
         "UUID": (
             "Request 3f2b8c1e-9a47-4d05-b6e3-7c1d2e9f0a58.",
             "Request c81d4e2e-bcf2-41e6-869b-7df92533d2db.",
