@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from scr.edits.hunks import Hunk, between, in_order, trimmed, uncovered
+from scr.edits.hunks import Cover, Hunk, between, in_order, trimmed
 from scr.edits.template import Outline, Part, Role, Template
 from scr.records import Match
 from scr.spans import Span, Tokens
 
-_MAX_PAIRS = 1 << 12  # Of an old and a new message, that are compared in one place.
+_MAX_PAIRS = 1 << 10  # Of an old and a new message, that are compared in one place.
 _FIRST_WORDS = 24  # Tokens with which two different messages may begin alike.
 _LAST_WORDS = 6
 
@@ -171,10 +171,10 @@ def _moved(match: Match, chain: list[Span]) -> list[Span]:
     """The runs outside the chain, but for copies of text that is still in its place."""
     if len(chain) == len(match.runs):
         return []
-    ends, sources = {run.end for run in chain}, [(run.source, run.source_end) for run in chain]
+    ends, sources = {run.end for run in chain}, Cover((run.source, run.source_end) for run in chain)
 
     def left_its_place(run: Span) -> bool:
-        vacant = uncovered(run.source, run.source_end, sources)
+        vacant = sources.left_of(run.source, run.source_end)
         return 2 * sum(end - start for start, end in vacant) >= run.length
 
     return [run for run in match.runs if run.end not in ends and left_its_place(run)]

@@ -1,5 +1,6 @@
 """Where two texts differ, given the runs that they share."""
 
+import bisect
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
@@ -7,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from scr.diff import common_prefix
-from scr.spans import Span, Tokens
+from scr.spans import Gap, Span, Tokens
 
 
 class Hunk(NamedTuple):
@@ -80,11 +81,29 @@ def trimmed(hunk: Hunk, old: Tokens, new: Tokens) -> Hunk:
     return Hunk(source, source_end, target, end)
 
 
-def uncovered(start: int, end: int, covers: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
-    """The stretches of `[start, end)` that none of the sorted `covers` holds."""
-    left = []
-    for first, last in covers:
-        if last > start and first < end:
-            left += [(start, first)] if first > start else []
-            start = last
-    return left + ([(start, end)] if start < end else [])
+class Cover:
+    """The positions that some of the given stretches hold."""
+
+    def __init__(self, stretches: Iterable[Gap]) -> None:
+        self._starts: list[int] = []
+        self._ends: list[int] = []
+        for start, end in sorted(gap for gap in stretches if gap[0] < gap[1]):
+            if self._ends and start <= self._ends[-1]:
+                self._ends[-1] = max(self._ends[-1], end)
+            else:
+                self._starts.append(start)
+                self._ends.append(end)
+
+    def __bool__(self) -> bool:
+        return bool(self._starts)
+
+    def holds_some_of(self, start: int, end: int) -> bool:
+        return self.left_of(start, end) != [(start, end)]
+
+    def left_of(self, start: int, end: int) -> list[Gap]:
+        """What it leaves of `[start, end)`."""
+        if start >= end:
+            return []
+        first, last = bisect.bisect_right(self._ends, start), bisect.bisect_left(self._starts, end)
+        gaps = zip([start, *self._ends[first:last]], [*self._starts[first:last], end], strict=True)
+        return [(a, b) for a, b in gaps if a < b]

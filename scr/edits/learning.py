@@ -132,7 +132,8 @@ def _openers(
 
 def _plain_openers(joints: list[_Joint], decode: Callable[[list[int]], str]) -> set[Opener]:
     """Of a template whose markers are ordinary words: each joint, and the end of all of a role."""
-    ends, roles = defaultdict(list), defaultdict(set)
+    ends: dict[Role, list[list[int]]] = defaultdict(list)
+    roles = defaultdict(set)
     for before, (*_, piece), role in joints:
         while piece and not decode(piece[-1:]).strip():
             piece = piece[:-1]

@@ -11,6 +11,7 @@ from scr.edits.template import Part, Role
 from scr.edits.turns import Turns
 from scr.report import Edit
 
+_MAX_CHANGES = 1024  # Any further one is a correction, as naming takes the scheduler's time.
 _MOVED_PARTS = 4  # Where more go at once, none is looked for elsewhere.
 
 
@@ -24,8 +25,10 @@ def name_changes(alignment: Alignment) -> list[Change]:
     """The changes up to the first correction, which is included."""
     changes = []
     for change in _Namer(alignment).changes():
-        changes.append(change)
-        if change.kind is Edit.CORRECTION:
+        changes.append(
+            change if len(changes) < _MAX_CHANGES else Change(Edit.CORRECTION, change.hunk)
+        )
+        if changes[-1].kind is Edit.CORRECTION:
             break
     if not any(each.kind is Edit.OLD_TURNS and not each.in_summary for each in changes):
         for index, change in enumerate(changes):
@@ -50,7 +53,7 @@ class _Namer:
             if len(old) == len(new) == 1 and old[0].role is new[0].role:
                 yield from self._of_texts(old[0], new[0])
             else:
-                yield from sorted(self._of_region(old, new), key=lambda each: each.hunk.source)
+                yield from self._of_region(old, new)
 
     def _of_region(self, old: list[Part], new: list[Part]) -> Iterator[Change]:
         end = old[-1].end, new[-1].end
@@ -84,8 +87,6 @@ class _Namer:
         pairs = [] if alike and len(old) == 1 else self._alignment.versions(old, new)
         if alike and not self._turns.are_dropped(*_unpaired(old, new, pairs)):
             pairs = list(zip(old, new, strict=True))
-        for pair in pairs:
-            yield from self._of_pair(*pair)
         gone, came = _unpaired(old, new, pairs)
         came = [
             part
@@ -97,8 +98,9 @@ class _Namer:
             gone.remove(part)
             yield Change(Edit.MOVE, Hunk(part.start, part.end, place.target, place.target))
         if gone or came:
-            source = gone[0].header if gone else place.source
-            yield Change(self._turns.name(gone, came), place._replace(source=source))
+            yield Change(self._turns.name(gone, came), place)
+        for pair in pairs:
+            yield from self._of_pair(*pair)
 
     def _of_pair(self, old: Part, new: Part) -> Iterator[Change]:
         labels = self._alignment.label(self._old, old), self._alignment.label(self._new, new)

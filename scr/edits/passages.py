@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from scr.edits import wording
-from scr.edits.hunks import Hunk, trimmed, uncovered
+from scr.edits.hunks import Cover, Hunk, trimmed
 from scr.edits.template import Role, Template
 from scr.report import Edit
 from scr.spans import Span, Tokens
@@ -40,20 +40,16 @@ class Passages:
         self, template: Template, old: Tokens, new: Tokens, moved: list[Span], tail: int
     ) -> None:
         self.template, self.old, self.new, self._tail = template, old, new, tail
-        self._sources = sorted((run.source, run.source_end) for run in moved)
+        self._sources = Cover((run.source, run.source_end) for run in moved)
+        self._targets = Cover((run.target, run.end) for run in moved)
         self._notes: dict[bytes, wording.Note] = {}
-        self._targets = [(run.target, run.end) for run in moved]
 
     def name(self, hunk: Hunk, message: Message) -> Edit | None:
         """Name a trimmed hunk of the message. `None` means that the text is the same."""
         whole, role, _ = message
         if self.moves(hunk):
             return Edit.MOVE
-        if (
-            role is not Role.SYSTEM
-            and hunk.removed
-            and self.is_image(self.old[hunk.source : hunk.source_end])
-        ):
+        if role is not Role.SYSTEM and self.is_image(self.old[hunk.source : hunk.source_end]):
             return self._of_images(hunk)
         if role is Role.REASONING and 2 * whole.added <= whole.removed:
             return Edit.REASONING
@@ -66,11 +62,11 @@ class Passages:
         old, new = self._in_context(hunk, whole)
         if old.strip() == new.strip():
             return None
-        if max(hunk.removed, hunk.added) <= 2 * min(hunk.removed, hunk.added) + _CONTEXT:
-            old, new = (wording.without_stamps(t, system=message.instructs) for t in (old, new))
-            if old == new:
-                return Edit.STAMP
-        if kind is Edit.CORRECTION and self.ends_with(wording.only_lacks(old, new)):
+        if len({wording.without_stamps(text, message.instructs) for text in (old, new)}) == 1:
+            return Edit.STAMP
+        if kind is Edit.CORRECTION and self.ends_with(
+            wording.only_lacks(old, new, message.instructs)
+        ):
             return Edit.MOVE
         return kind
 
@@ -78,8 +74,8 @@ class Passages:
         """Whether all that the hunk removes or adds is in runs that moved."""
         if not self._sources or max(hunk.removed, hunk.added) < _SHORT:
             return False
-        left = [self.old[a:b] for a, b in uncovered(hunk.source, hunk.source_end, self._sources)]
-        left += [self.new[a:b] for a, b in uncovered(hunk.target, hunk.end, self._targets)]
+        left = [self.old[a:b] for a, b in self._sources.left_of(hunk.source, hunk.source_end)]
+        left += [self.new[a:b] for a, b in self._targets.left_of(hunk.target, hunk.end)]
         framing = self.template.framing
         for tokens in left:
             if len(tokens) > _SHORT:
@@ -148,13 +144,12 @@ class Passages:
     def _drops_reasoning(self, hunk: Hunk, whole: Hunk) -> bool:
         if hunk.added > _TAG or hunk.removed <= hunk.added:
             return False
-        edges = self.old[hunk.source : hunk.source + _TAG], self.old[: hunk.source_end][-_TAG:]
-        if (
-            not hunk.added
-            and hunk.removed > 2 * _TAG
-            and wording.is_reasoning(self.template.text(np.concatenate(edges)))
-        ):
-            return True
+        if not hunk.added and hunk.removed > 2 * _TAG:  # The usual case needs only its edges.
+            gone = self.old[hunk.source : hunk.source_end]
+            if wording.is_reasoning(
+                self.template.read(gone[:_TAG].tolist() + gone[-_TAG:].tolist())
+            ):
+                return True
         return wording.drops_reasoning(*self._in_context(hunk, whole, _TAG))
 
     def _of_images(self, hunk: Hunk) -> Edit:

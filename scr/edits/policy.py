@@ -7,6 +7,7 @@ from itertools import takewhile
 
 from scr.diff import common_prefix
 from scr.edits.alignment import Alignment
+from scr.edits.hunks import Cover
 from scr.edits.naming import name_changes
 from scr.edits.template import Template
 from scr.records import TAKEN_BACK_TOKENS, Match, Record
@@ -40,13 +41,8 @@ def judge(match: Match, template: Template) -> Verdict:
     # Before any room was made, the text is the same in other tokens, and can stay exact.
     start = min((change.hunk.target for change in changes), default=NOWHERE)
     # What follows the text that stayed is new, even a file that is read again, unless it moved.
-    moves = [change.hunk for change in changes if change.kind is Edit.MOVE]
-    arrived = {
-        run
-        for run in alignment.moved
-        if run.target >= alignment.tail
-        if any(hunk.source < run.source_end and run.source < hunk.source_end for hunk in moves)
-    }
+    left = Cover(change.hunk[:2] for change in changes if change.kind is Edit.MOVE)
+    arrived = {run for run in alignment.moved if left.holds_some_of(run.source, run.source_end)}
     runs = [
         run if run.end <= limit else run.clip(0, limit)
         for run in match.runs

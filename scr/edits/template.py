@@ -168,9 +168,9 @@ class Outline:
         self._opens += opens[keep].tolist()
         self._starts += starts[keep].tolist()
         self._roles += roles[keep].tolist()
-        for index in [0, *(np.flatnonzero(roles[keep] == Role.SYSTEM) + 1).tolist()][::-1]:
-            while self._is_quoted(index + 1):
-                del self._opens[index + 1], self._starts[index + 1], self._roles[index + 1]
+        for system in [0, *(np.flatnonzero(roles[keep] == Role.SYSTEM) + 1).tolist()][::-1]:
+            quoted = slice(system + 1, self._after_quotes(system))
+            del self._opens[quoted], self._starts[quoted], self._roles[quoted]
         self._find_closers(marks, around[-offsets[0]])
 
     def _find_closers(self, marks: Tokens, ids: Tokens) -> None:
@@ -182,10 +182,12 @@ class Outline:
             np.minimum(limits, places[places.searchsorted(earliest)], limits, where=of_roles[roles])
         self.ends = limits.tolist()
 
-    def _is_quoted(self, index: int) -> bool:
-        """Whether an opener after a system prompt is still part of that, as `<think>` may be."""
-        if index == len(self._opens) or self._roles[index] <= Role.USER:
-            return False
-        at, closers = self._opens[index], self._template.closers.get(Role.SYSTEM, frozenset())
-        near = max(self._starts[index - 1], at - _HEADER_TOKENS)
-        return closers.isdisjoint(self._tokens[near : at + 1].tolist())
+    def _after_quotes(self, system: int) -> int:
+        """The first opener that the system prompt does not merely quote, as it may `<think>`."""
+        closers = self._template.closers.get(Role.SYSTEM, frozenset())
+        for index in range(system + 1, len(self._opens)):
+            at = self._opens[index]
+            header = self._tokens[max(self._starts[index - 1], at - _HEADER_TOKENS) : at + 1]
+            if self._roles[index] <= Role.USER or not closers.isdisjoint(header.tolist()):
+                return index
+        return len(self._opens)

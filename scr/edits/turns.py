@@ -18,6 +18,7 @@ class Turns:
     def __init__(self, alignment: Alignment, passages: Passages) -> None:
         self._alignment, self._passages = alignment, passages
         self._old, self._new, self._text = alignment.old, alignment.new, alignment.template.text
+        self._summary: Part | None = None  # The last part that was found to have such a heading.
 
     def name(self, gone: list[Part], came: list[Part]) -> Edit:
         if self.are_dropped(gone, came):
@@ -46,7 +47,8 @@ class Turns:
         oldest = staying <= 1
         # Out of the middle, one turn was taken back. Several may follow a first turn that stays.
         least = _OLDEST_TOKENS if oldest else 2 * LONG if staying == 2 else 2 * VERY_LONG
-        if removed < least or not (oldest or several):
+        enough = (several or removed >= least) if oldest else (several and removed >= least)
+        if not enough or self._may_instruct(gone[0]):
             return False
         if not came or self._sums_up(self._new, came[0]):
             return added <= 2 * removed
@@ -63,11 +65,23 @@ class Turns:
 
     def is_in_summary(self, hunk: Hunk, part: Part) -> bool:
         """Whether the hunk lies under a heading that announces a summary, in this new part."""
-        if part.role is Role.TOOL:
-            return False
+        if part.role is Role.TOOL or part == self._summary:
+            return part == self._summary
         start = max(part.start, hunk.target - _SUMMARY_TOKENS)
-        near = self._text(self._new[start : min(hunk.target + _OPENING_TOKENS, part.end)])
-        return wording.has_summary_heading(f"{self._opening(self._new, part)}\n{near}")
+        before = self._text(self._new[start : hunk.target])
+        if start > part.start:
+            before = f"{self._opening(self._new, part)}\n{before}"
+        after = self._text(self._new[hunk.target : min(hunk.target + _OPENING_TOKENS, part.end)])
+        self._summary = part if wording.has_summary_heading(before, after) else None
+        return self._summary is not None
+
+    def _may_instruct(self, part: Part) -> bool:
+        """Whether it is a first user message in which a system prompt may have a paragraph."""
+        alignment = self._alignment
+        if not alignment.template.instructs_in_user or part.header == part.start:
+            return False  # It has been split from that already.
+        first = alignment.before.index(part.start) == alignment.first_user
+        return first and "\n\n" in self._text(self._old[part.start : part.end][:_SUMMARY_TOKENS])
 
     def _staying(self, part: Part) -> int:
         """How many messages stand between the system's and this one. A summary counts as none."""

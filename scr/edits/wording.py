@@ -1,34 +1,38 @@
-"""What the text of a change says about it. Where no rule applies, the change is a correction."""
+"""What the text of a change says about it. Where no rule applies, the change is a correction.
+
+The scheduler's thread runs these patterns on users' text, so none may backtrack without a bound.
+"""
 
 import re
 from collections import Counter
 from os.path import commonprefix
 
-_SENTENCE_END = re.compile(r"(?<=[.!?;])(?:\s+|<$)|\s*\n\s*|\s*\\n\s*|(?<=[。！？])")  # noqa: RUF001
+_SENTENCE_END = re.compile(r"(?<=[.!?;])(?:\s|<$)|\n|\\n|(?<=[\u3002\uff01\uff1f])")
 _WORD = re.compile(r"\w+")
 
+_SHORTENED = re.compile(r"omitted|truncated|elided|pruned|for brevity|to save|not shown", re.I)
 _REMOVAL = re.compile(
-    r"omit|remov|cleared|truncat|elid|prun(ed|ing)|snip|dropped|trimmed|compact|summari[sz]ed"
-    r"|hidden|masked|archived|evicted|expired|collapsed|deleted|discarded|offloaded|stripped"
-    r"|no longer|not shown|shortened|\bcut\b|\bgone\b|\.\.\.|…",
+    rf"{_SHORTENED.pattern}|removed|cleared|snip|dropped|trimmed|compacted|summari[sz]ed|hidden"
+    r"|masked|archived|evicted|expired|collapsed|deleted|discarded|offloaded|stripped|no longer"
+    r"|shortened|\bcut\b|\bgone\b|\.\.\.|…",
     re.I,
 )
-_BRACKETED = re.compile(r"\W*[\[(<][^\n]*[\])>]\W*")
+_BRACKETS = re.compile(r'[\[(<][^\[\]()<>"{\n]{1,200}[\])>]')
 _OUTPUT = re.compile(r"output|result|observation|\blogs?\b|\blines\b|response|screenshot", re.I)
 _OUTPUT_LABEL = re.compile(
-    r"\W*(\w+[ _]){0,3}(output|result|observation|log|response|stdout|returned)s?"
+    r"\W*+([^\W_]++[ _]){0,3}(output|result|observation|log|response|stdout|returned)s?"
     r"( (of|for|from) [^\n:]{1,40})?[*`]*\s?[:>\]\n]",
     re.I,
 )
 _WITHDRAWN = re.compile(
-    r"(^\W*|[\[(<][\w ]{0,24})(redacted|retracted|withdrawn|censored)|^\s*[*█]{3,}\s*$", re.I
+    r"(^\W*|[\[(<][\w ]{0,24})(redacted|retracted|withdrawn|censored)|^\s*+[*█]{3,}+\s*$", re.I
 )
 _DIRECTIVE = re.compile(r"\b(never|always|must|do not|don't|shall|system-reminder)\b", re.I)
 _SUMMARY = re.compile(
     r"summar|recap|compact|so far|\bearlier\b|previous(ly| conversation| turns| messages)", re.I
 )
 _SUMMARY_HEADING = re.compile(
-    r"^\W*(\w+ )?(summary|recap)\W*[:\n>]"
+    r"^\W{0,8}(\w{1,20} )?(summary|recap)\W{0,4}[:\n>]"
     r"|summary of (the |our )?(earlier|previous|prior|conversation|chat|old)"
     r"|(conversation|story|progress) so far|earlier in (the|this) conversation|following summary",
     re.I | re.M,
@@ -75,7 +79,8 @@ _ID = re.compile(
 _LABELLED_ID = re.compile(
     r"((?:(?:request|req|trace|span|correlation|run|session|call)[ _-]?id|nonce|timestamp|\bcch"
     r"|\breq(?=[_-]))"
-    r"(?: is)?[\"']?\s?[:=#]?\s?[\"']?)(?!\d{4}-\d\d-\d\d|\d\d?:)(?=[\w-]*\d|[a-f]{5,}\b)[\w-]+",
+    r"(?: is)?[\"']?\s?[:=#]?\s?[\"']?)"
+    r"(?!\d{4}-\d\d-\d\d|\d\d?:)(?=[\w-]{0,64}\d|[a-f]{5,}\b)[\w-]+",
     re.I,
 )
 _VALUED_ID = re.compile(
@@ -99,11 +104,19 @@ class Note:
     """What stands in the place of text that is gone."""
 
     def __init__(self, text: str) -> None:
-        removal, bracketed = bool(_REMOVAL.search(text)), bool(_BRACKETED.fullmatch(text))
-        self.is_placeholder = removal or bracketed  # As "cut" and "(see above)" are.
-        self.is_only_that = self.is_placeholder and len(sentences(text)) < 2
+        removal, brackets = bool(_REMOVAL.search(text)), _BRACKETS.findall(text)
+        bracketed = bool(brackets) and not has_words(_BRACKETS.sub("", text))
         self.says_removed = removal and bracketed
         self.says_output_removed = removal and bool(_OUTPUT.search(text))
+        # "Cut the budget by half" is none, and "(see above)" is one.
+        self.is_placeholder = bool(
+            bracketed
+            or self.says_output_removed
+            or (removal and len(_WORD.findall(text)) <= _VALUE_WORDS)
+            or _SHORTENED.search(text)
+            or any(map(_REMOVAL.search, brackets))
+        )
+        self.is_only_that = self.is_placeholder and len(sentences(text)) < 2
         self.withdraws = bool(_WITHDRAWN.search(text))  # As "[redacted]" does.
         self.has_words = has_words(text)
 
@@ -120,8 +133,10 @@ def mentions_summary(text: str) -> bool:
     return bool(_SUMMARY.search(text))
 
 
-def has_summary_heading(text: str) -> bool:
-    return bool(_SUMMARY_HEADING.search(text))
+def has_summary_heading(text: str, following: str = "") -> bool:
+    """Whether such a heading starts in `text`, or with the first word of `following`."""
+    found = _SUMMARY_HEADING.search(text + following)
+    return found is not None and not has_words((text + following)[len(text) : found.start()])
 
 
 def has_words(text: str) -> bool:
@@ -155,7 +170,9 @@ def without_stamps(text: str, system: bool) -> str:
         if has_words(words):
             clock = _CLOCK.search(words) or (system and found["seconds"])
         else:  # As in a log, and not as in a list of appointments.
-            alone = not has_words(_ZONE.sub("", found.string[found.end() :].partition("\n")[0]))
+            alone = not has_words(
+                _ZONE.sub("", found.string[found.end() : found.end() + 80].partition("\n")[0])
+            )
             clock = found["seconds"] or "[" in words or "(" in words or alone
         return "\0" if clock and not _APPOINTED.search(f" {words}") else found[0]
 
@@ -166,21 +183,26 @@ def without_stamps(text: str, system: bool) -> str:
 
 
 def sentences(text: str) -> list[str]:
-    return [sentence for sentence in _SENTENCE_END.split(text.strip()) if sentence]
+    return list(filter(None, map(str.strip, _SENTENCE_END.split(text))))
 
 
-def only_lacks(old: str, new: str) -> list[str]:
-    """The sentences that `new` lacks, or none if it differs from `old` in any other way."""
-    before, after = Counter(sentences(old)), Counter(sentences(new))
-    return [] if after - before else list(before - after)
+def only_lacks(old: str, new: str, system: bool) -> list[str]:
+    """The sentences that `new` lacks, or none if more differs than those and stamps."""
+    before, after = (
+        {without_stamps(sentence, system): sentence for sentence in sentences(text)}
+        for text in (old, new)
+    )
+    return (
+        [] if after.keys() - before.keys() else [before[key] for key in before if key not in after]
+    )
 
 
 def rewords(old: str, new: str) -> bool:
     """Whether a sentence of `new` is one of `old` with some other words, as "Age: 19" is."""
-    before = [_WORD.findall(sentence) for sentence in sentences(old)]
-    for sentence in sentences(new):
+    before = [_WORD.findall(sentence) for sentence in _outermost(old, new)]
+    for sentence in _outermost(new, old):
         words = _WORD.findall(sentence)
-        if len(words) < 2 or sentence in old or _REMOVAL.search(sentence):
+        if len(words) < 2 or _REMOVAL.search(sentence):
             continue
         for other in before:
             head = len(commonprefix([words, other]))
@@ -197,6 +219,12 @@ def reorders(old: str, new: str, *, system: bool) -> bool:
     end = len(old) - len(commonprefix([old[::-1], new[::-1]]))
     splits = [_TOOL_ITEM, *_ITEMS] if system else [_TOOL_ITEM]
     return any(_permutes(split.split(old[:end]), split.split(new[:end])) for split in splits)
+
+
+def _outermost(text: str, other: str) -> list[str]:
+    """The first and the last few sentences of `text` that `other` lacks."""
+    own = [sentence for sentence in sentences(text) if sentence not in other]
+    return own if len(own) <= 8 else own[:4] + own[-4:]
 
 
 def _permutes(old: list[str], new: list[str]) -> bool:

@@ -140,6 +140,11 @@ def corrections():
     yield "another system prompt", chat(system=prose("one", 30)), chat(system="Be a poet.")
     yield "a message rewritten", by_user("Book me a flight to Rome."), by_user("Find a hotel.")
     yield "a long message rewritten", by_user(prose("long", 9)), by_user("Find me a hotel.")
+    yield (
+        "a message like a placeholder",
+        by_user(prose("long", 9)),
+        by_user("Cut the budget by half."),
+    )
     yield "a message withdrawn", by_user(prose("long", 9)), by_user("[retracted]")
     yield "a turn retracted", by_user(pin.format(4711)), chat()
     long_reply = [said("user", "I am vegan."), said("assistant", prose("reply", 40))]
