@@ -7,14 +7,13 @@ from typing import NamedTuple
 
 from scr.config import Settings
 from scr.diff import common_prefix
-from scr.edits import policy
+from scr.edits.policy import Sources
 from scr.edits.template import Template
 from scr.images import Images
 from scr.lookup import Records
-from scr.plan import Bounds, Plan, make_plan, resume_plan, shortest_run
-from scr.records import TAKEN_BACK_TOKENS, Match, Record, compare
+from scr.plan import Bounds, Plan, make_plan, resume_plan
+from scr.records import TAKEN_BACK_TOKENS, Match, Record
 from scr.report import Reason
-from scr.short_runs import with_short_runs
 from scr.spans import NOWHERE, Tokens, total_length
 
 _NEAR_TIE = 32  # Tokens that are worth computing to stay exact, and again to move nothing.
@@ -54,40 +53,21 @@ def choose(
 
     The `inherited` records are another session's, and give only the prefix that they share.
     """
-
-    def diff(record: Record) -> Match:
-        if record not in known:
-            match = compare(record, prompt, shortest_run(settings), images)
-            known[record] = with_short_runs(match, settings)
-        return known[record]
-
-    def prefix(record: Record) -> Match:
-        return Match(record, common_prefix(record.tokens, prompt), (), prompt, images)
-
     retry = None if resuming else _retry(records, prompt)
     if retry:
         records, inherited = [retry.source], [retry.first_try, *inherited]
-    safe, judged, verdict = settings.reuse == "safe" and not resuming, None, policy.Verdict()
-    if safe and (judged := policy.predecessor(records, prompt, diff)):
-        verdict = policy.judge(judged, template)
-
+    sources = Sources(records, prompt, images, settings, known, template, guarded=not resuming)
     best, score, matches = Choice(Plan(reason=Reason.FIRST_TURN)), (-NOWHERE, 0), []
     for record in (*records, *inherited):
         if record.length < score[0] or _good_enough(best, record, prompt):
             continue
-        is_judged = judged is not None and record is judged.record
-        has_runs = is_judged if safe else record not in inherited
-        match = diff(record) if has_runs else prefix(record)
-        if safe:
-            match = policy.allowed(match, verdict, template, judged=is_judged)
-        matches.append(match)
+        matches.append(match := sources.match(record))
         bounds = bounds_of(match)
         plan = (resume_plan if resuming else make_plan)(match, bounds, settings)
         if retry and record is retry.source and retry.prefix_len < bounds.prefix_len:
-            same = make_plan(
-                match, dataclasses.replace(bounds, prefix_len=retry.prefix_len), settings
-            )
-            plan = same if bounds.prefix_len <= same.start else plan
+            as_before = dataclasses.replace(bounds, prefix_len=retry.prefix_len)
+            same = make_plan(match, as_before, settings)
+            plan = same if same.spans and bounds.prefix_len <= same.start else plan
         edited = bool(plan.spans) and plan.spans[-1].end > match.common
         gain = total_length(plan.spans) - _NEAR_TIE * (edited + (plan.exact_len < NOWHERE))
         # A plan without spans is an alternative only if the prompt continues that record.
@@ -97,13 +77,11 @@ def choose(
             best, score = Choice(plan, match, bounds), own
     if best.match is None or best.bounds is None or resuming:
         return best
-    plan = dataclasses.replace(
-        best.plan,
-        edits=(verdict if safe else policy.judge(best.match, template)).edits,
-        stops=_stops(matches, best.plan, best.bounds) if best.bounds.hybrid else (),
-    )
-    if judged and verdict.limit < NOWHERE and best.bounds.prefix_len < judged.runs[-1].end - 1:
-        plan = dataclasses.replace(plan, reason=None if plan.spans else Reason.CORRECTION)
+    plan = dataclasses.replace(best.plan, edits=best.match.edits)
+    if not plan.spans and sources.withholds(best.bounds.prefix_len):
+        plan = dataclasses.replace(plan, reason=Reason.CORRECTION)
+    if best.bounds.hybrid:
+        plan = dataclasses.replace(plan, stops=_stops(matches, plan, best.bounds))
     return dataclasses.replace(best, plan=plan)
 
 
@@ -117,10 +95,9 @@ def with_cause(choice: Choice, records: Records, prompt: Tokens) -> Choice:
 
 def _retry(records: Sequence[Record], prompt: Tokens) -> _Retry | None:
     for record in records:
-        if record.origin and record.has_prompt(prompt):
-            source = record.origin.record()
-            if source is not None and source in records:
-                return _Retry(record, source, record.origin.prefix_len)
+        source = record.origin_of(prompt)
+        if record.origin and source is not None and source in records:
+            return _Retry(record, source, record.origin.prefix_len)
     return None
 
 

@@ -88,7 +88,7 @@ class Records:
         chosen += whole + (
             self._similar(prompt[common:]) if len(prompt) - common >= min_run else []
         )
-        origins = (r.origin.record() for _, r in nearest if r.origin and r.has_prompt(prompt))
+        origins = (record.origin_of(prompt) for _, record in nearest)
         chosen += [origin for origin in origins if origin and origin in self][:1]
         return sorted(set(chosen), key=lambda record: -self._serials[record])
 

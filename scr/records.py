@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from scr.diff import common_prefix, find_runs
 from scr.images import Images, position
-from scr.report import State
+from scr.report import Edit, State
 from scr.slots import Pages
 from scr.spans import Gap, Span, Tokens, gaps_within, total_length
 
@@ -69,9 +69,10 @@ class Window:
 
 
 class Origin(NamedTuple):
-    """What a retry needs to make the same plan again."""
+    """What a retry of a record's last edit needs, to make the same plan again."""
 
     record: "weakref.ref[Record]"
+    prompt_len: int
     prefix_len: int
 
 
@@ -135,8 +136,13 @@ class Record:
             return self.tokens[:count]
         return np.append(self.tokens, np.int64(self.following))
 
-    def has_prompt(self, prompt: Tokens) -> bool:
-        return self.prompt_len == len(prompt) == common_prefix(self.tokens, prompt)
+    def origin_of(self, prompt: Tokens) -> "Record | None":
+        """The record from which this very prompt was spliced before, if that is known."""
+        if self.origin and self.origin.prompt_len == len(prompt) == common_prefix(
+            self.tokens, prompt
+        ):
+            return self.origin.record()
+        return None
 
     @property
     def evicted(self) -> bool:
@@ -153,6 +159,8 @@ class Match:
     prompt: Tokens
     images: Images = ()  # The prompt's.
     taken_back: int = TAKEN_BACK_TOKENS  # Of the old prompt's last tokens, those that say nothing.
+    edits: tuple[Edit, ...] = ()
+    summaries: Sequence[Gap] = ()  # Where the prompt has a summary in the place of old turns.
 
     def turn(self, span: Span) -> int:
         """By how many positions the span's keys turn. It is the same on all of mRoPE's axes."""

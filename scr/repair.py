@@ -127,6 +127,10 @@ def _cues(match: Match) -> Iterator[tuple[Tokens, NDArray[np.float64], NDArray[n
         )
         tokens = np.concatenate([changed, before, after])
         yield tokens, weight * weights, np.full(len(tokens), end)
+    # What a summary keeps of the turns that it replaces is what later text is likeliest to need.
+    for start, end in match.summaries:
+        kept = np.unique(prompt[start:end][:_READ_TOKENS])
+        yield kept, np.ones(len(kept)), np.full(len(kept), end)
 
 
 def _by_vocabulary(ids: Tokens) -> NDArray[np.float64]:

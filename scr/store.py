@@ -139,10 +139,7 @@ class SessionStore:
             lease.describe(record)
             snapshots = [*_inherited(lease), *snapshots]
             if self._hybrid and record.exact_len < record.length:
-                source = lease.match.record
-                again = source.has_prompt(tokens[:prompt_len])
-                own = Origin(weakref.ref(source), lease.prefix_len)
-                record.origin = source.origin if again else own
+                record.origin = _origin(lease, record.prompt_len)
         record.snapshots = [s for s in snapshots if s.held and s.position <= len(tokens)]
         for snapshot in record.snapshots:
             snapshot.records.append(record)
@@ -275,3 +272,12 @@ def _inherited(lease: Lease) -> list[Snapshot]:
     if first is None or first.end > lease.match.common or first.target > old.exact_len:
         return []
     return [s for s in old.snapshots if first.target < s.position <= first.end][-_INHERITED:]
+
+
+def _origin(lease: Lease, prompt_len: int) -> Origin | None:
+    """An append that continues a state as it is can be made again from the inherited snapshots."""
+    source, plan = lease.match.record, lease.plan
+    end = plan.spans[-1].end if plan.spans else 0
+    if plan.snapshot and plan.snapshot.position == end <= lease.match.common:
+        return source.origin
+    return Origin(weakref.ref(source), prompt_len, lease.prefix_len)

@@ -1,18 +1,22 @@
 """`--scr-reuse safe`: reuse entries after edits that make room, and none after a correction."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 
+from scr.config import Settings
 from scr.diff import common_prefix
 from scr.edits.alignment import Alignment
 from scr.edits.hunks import Cover
 from scr.edits.naming import name_changes
 from scr.edits.template import Template
-from scr.records import TAKEN_BACK_TOKENS, Match, Record
+from scr.images import Images
+from scr.plan import shortest_run
+from scr.records import TAKEN_BACK_TOKENS, Match, Record, compare
 from scr.report import Edit
-from scr.spans import NOWHERE, Span, Tokens
+from scr.short_runs import with_short_runs
+from scr.spans import NOWHERE, Gap, Span, Tokens
 
 _CLOSER = 64  # Tokens of the prompt by which an older record must beat a newer one.
 
@@ -24,6 +28,7 @@ class Verdict:
     edits: tuple[Edit, ...] = ()
     runs: Sequence[Span] = ()
     limit: int = NOWHERE  # Nothing from here on is reused, from any record.
+    summaries: Sequence[Gap] = ()
 
 
 def judge(match: Match, template: Template) -> Verdict:
@@ -50,34 +55,71 @@ def judge(match: Match, template: Template) -> Verdict:
         and run.target < limit
         and (run.target < alignment.tail or run in arrived)
     ]
-    return Verdict(tuple(dict.fromkeys(change.kind for change in changes)), runs, limit)
+    summaries = [hunk[2:] for kind, hunk, _ in changes if kind is Edit.OLD_TURNS and hunk.added]
+    return Verdict(tuple(dict.fromkeys(change.kind for change in changes)), runs, limit, summaries)
 
 
-def predecessor(
-    records: Sequence[Record], prompt: Tokens, diff: Callable[[Record], Match]
-) -> Match | None:
-    """The record that the prompt is an edit of: the newest, unless an older one is much closer.
+class Sources:
+    """What a prompt may take from each record.
 
-    Only this one is judged, and only it gives runs. Against an older record, a correction may
-    look like an edit that makes room.
+    Under `safe`, only the record that the prompt is an edit of is judged, and only it gives runs.
+    Against an older one, a correction may look like an edit that makes room.
     """
-    best = None
-    for record in records:
-        if best and min(record.length, len(prompt)) <= best.covered + _CLOSER:
-            continue
-        if best is None or diff(record).covered > best.covered + _CLOSER:
-            best = diff(record)
-            if best.common >= max(record.prompt_len - TAKEN_BACK_TOKENS, _CLOSER):
-                break  # It appends. What an older record has of the new text is new all the same.
-    return best
 
+    def __init__(
+        self,
+        records: Sequence[Record],
+        prompt: Tokens,
+        images: Images,
+        settings: Settings,
+        known: dict[Record, Match],
+        template: Template,
+        *,
+        guarded: bool,
+    ) -> None:
+        """`records` are the session's own, the newest first. `known` caches their diffs."""
+        self._records, self._prompt, self._images = records, prompt, images
+        self._settings, self._known, self._template = settings, known, template
+        self._judged = self._predecessor() if guarded and settings.reuse == "safe" else None
+        self._verdict = judge(self._judged, template) if self._judged else Verdict()
 
-def allowed(match: Match, verdict: Verdict, template: Template, *, judged: bool) -> Match:
-    """What the verdict leaves of a match: a prefix, and runs if it is the one that was `judged`."""
-    # A hybrid's state may have seen an end of the old prompt that is gone, if that says nothing:
-    # it is the template's, or it ends the new prompt too.
-    end = match.record.tokens[: match.record.prompt_len][::-1][:TAKEN_BACK_TOKENS]
-    framing = len(list(takewhile(template.framing.__contains__, end.tolist())))
-    taken_back = max(framing, common_prefix(end, match.prompt[::-1]))
-    common, runs = min(match.common, verdict.limit), verdict.runs if judged else ()
-    return dataclasses.replace(match, common=common, runs=runs, taken_back=taken_back)
+    def match(self, record: Record) -> Match:
+        judged, verdict = self._judged, self._verdict
+        if judged is None and record in self._records:
+            verdict = judge(match := self._diff(record), self._template)
+            return dataclasses.replace(match, edits=verdict.edits, summaries=verdict.summaries)
+        common = min(common_prefix(record.tokens, self._prompt), verdict.limit)
+        runs = verdict.runs if judged and record is judged.record else ()
+        safe = self._settings.reuse == "safe"
+        taken_back = self._says_nothing(record) if safe else TAKEN_BACK_TOKENS
+        named = verdict.edits, verdict.summaries
+        return Match(record, common, runs, self._prompt, self._images, taken_back, *named)
+
+    def withholds(self, prefix_len: int) -> bool:
+        """Whether a correction has cost runs that a prefix of this length does not make up for."""
+        judged = self._judged if self._verdict.limit < NOWHERE else None
+        return judged is not None and prefix_len < judged.runs[-1].end - 1
+
+    def _predecessor(self) -> Match | None:
+        """The newest record, unless an older one is much closer to the prompt."""
+        best = None
+        for record in self._records:
+            if best and min(record.length, len(self._prompt)) <= best.covered + _CLOSER:
+                continue
+            if best is None or self._diff(record).covered > best.covered + _CLOSER:
+                best = self._diff(record)
+                if best.common >= max(record.prompt_len - TAKEN_BACK_TOKENS, _CLOSER):
+                    break  # It appends. New text is new, even if an older record has it.
+        return best
+
+    def _diff(self, record: Record) -> Match:
+        if record not in self._known:
+            match = compare(record, self._prompt, shortest_run(self._settings), self._images)
+            self._known[record] = with_short_runs(match, self._settings)
+        return self._known[record]
+
+    def _says_nothing(self, record: Record) -> int:
+        """How many of the old prompt's last tokens are the template's, or end the new one too."""
+        end = record.tokens[: record.prompt_len][::-1][:TAKEN_BACK_TOKENS]
+        framing = len(list(takewhile(self._template.framing.__contains__, end.tolist())))
+        return max(framing, common_prefix(end, self._prompt[::-1]))

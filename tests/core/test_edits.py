@@ -119,6 +119,19 @@ def test_a_turn_is_retracted_with_all_its_calls(chatml):
     assert play(chatml, [old, chats.chat()]).reason == "correction"
 
 
+def test_text_that_mentions_what_a_summary_kept_is_computed_again(chatml):
+    """The dropped turns mention all else in the chat, and would take the whole budget."""
+    rule = "Anything with apples travels by train."
+    rest = chats.turn(3, chats.prose(3, 20)), chats.turn(4, rule), chats.turn(5, chats.prose(5, 20))
+    dropped = chats.turn(1, chats.prose(1, 20)), chats.turn(2, "The crate has apples.")
+    summary = chats.turn(6, "Summary: the crate has apples.")[:1]
+    old, new = (chats.chat(*head, *rest, first=False) for head in (dropped, [summary]))
+    spans, prompt = play(chatml, [old, new]).spans, np.array(tokens(chatml, new))
+    reused = " ".join(chatml.decode(prompt[span.target : span.end]) for span in spans)
+    assert len(reused) > 1000
+    assert "train" not in reused
+
+
 def test_an_older_record_does_not_hide_a_correction(chatml):
     """Against the first, the last prompt only shortens a result."""
     notes = [f"PIN 4711\n{chats.log(1)}", "The PIN is 4711.", "The PIN is 0815."]

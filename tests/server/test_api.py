@@ -9,7 +9,7 @@ import pytest
 pytestmark = pytest.mark.release
 
 FIELDS = {"prefix_tokens", "reused_tokens", "computed_tokens", "spans", "reason"}
-FIELDS |= {"approximate_tokens", "mention_tokens", "state"}
+FIELDS |= {"approximate_tokens", "mention_tokens", "edits", "state"}
 
 
 def texts():

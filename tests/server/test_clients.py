@@ -47,7 +47,9 @@ def test_replay_with_a_pool_is_within_five_percent_on_a_busy_server(lab, tmp_pat
             running.client.generate(json.loads(line)["prompt"], 1).report.computed_tokens
             for line in lines
         )
-    roomy = json.loads(output(*SCR, "replay", log, "--json"))["computed_tokens"]
+    roomy = json.loads(output(*SCR, "replay", log, "--json", "--scr-reuse", "all"))[
+        "computed_tokens"
+    ]
     print(tokens, stock, roomy)
     assert tokens["scr"] == pytest.approx(tokens["live"], rel=0.05)
     assert tokens["prefix"] == pytest.approx(stock, rel=0.05)
