@@ -205,7 +205,8 @@ def main() -> None:
         action="store_true",
         help="instead of the tasks, on a server: count the answers that reuse changes",
     )
-    kinds = [*decisions.MAKING_ROOM, *decisions.CORRECTIONS]
+    kinds = ["stamp", "move", "summary", "tool output", "old turns", "reasoning"]
+    kinds += decisions.CORRECTIONS
     add("--edits", nargs="+", choices=kinds, default=kinds, help="the kinds for --decisions")
     add("--trace", metavar="FILE", help="instead of the tasks, prune tool results in these chats")
     add("--sessions", choices=["all", "even", "odd"], default="all", help="to hold half out")

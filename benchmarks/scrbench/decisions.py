@@ -58,7 +58,7 @@ class Decisions:
     def of(self, kind: str, questions: int) -> Iterator[Decision]:
         """Each wording is used with one of its values, and then each with the other."""
         groups = _GROUPS.get(kind, _GROUPS["value"])
-        start = MAKING_ROOM.index(kind) if kind in MAKING_ROOM else 0
+        start = MAKING_ROOM.index(kind) if kind in MAKING_ROOM else 0  # Kinds differ in wordings.
         rows = zip(*(cycle(WORDINGS[group]) for group in groups), strict=False)
         wordings = [each for row in islice(rows, start, start + questions) for each in row]
         wordings = list({each["states"]: each for each in wordings}.values())

@@ -1,5 +1,6 @@
 """With no option set: corrections are exact, making room is reused, and retries change nothing."""
 
+import ast
 import json
 import subprocess
 import sys
@@ -7,6 +8,7 @@ import uuid
 
 import pytest
 from support import chats
+from support.servers import ROOT
 from transformers import AutoConfig
 
 from scr.replay.entry import Entry
@@ -178,6 +180,13 @@ def test_the_screenshots_workload_is_reused_as_after_any_edit(hybrid):
     (script,) = workloads.screenshots(AutoConfig.from_pretrained(hybrid.model), 0.1, 1).scripts(0)
     unguarded = computed(hybrid, script.turns, scr={"reuse": "all"})
     assert computed(hybrid, script.turns) == pytest.approx(unguarded, rel=0.02)
+
+
+def test_the_readmes_example_is_reused(dense):
+    command = [sys.executable, ROOT / "examples" / "client.py", f"{dense.server.url}/v1"]
+    report = ast.literal_eval(subprocess.check_output(command, text=True).strip().splitlines()[-1])
+    assert (report["edits"], report["reason"]) == (["tool_output"], None)
+    assert report["reused_tokens"] > report["computed_tokens"] / 2
 
 
 def test_the_reference_edit_is_reused(dense):

@@ -90,6 +90,7 @@ def relocator():
 def cache_with(pool):
     """A cache with an empty tree, and `pool` beside its entries."""
     from scr.config import Settings
+    from scr.edits.template import Template
     from scr.store import SessionStore
     from scr_sglang.memory.entries import Entries
     from scr_sglang.memory.states import States
@@ -104,6 +105,7 @@ def cache_with(pool):
         token_to_kv_pool_allocator=Fields(translate_loc_from_full_to_swa=torch.clone),
         cache_controller=None,
         replays=False,
+        template=Template(),
     )
     cache.pools = [Entries(cache, cache.store, tables["entries"])]
     cache.pools[0].relocators, cache.pools[0].max_moves = [relocator()], 16
@@ -145,7 +147,7 @@ def edited_request(cache, pool):
     vars(req).update(output_ids=[], prefix_len=0, extend_end=len(prompt), host_hit_length=0)
     vars(req).update(multimodal_inputs=None, mamba_branching_seqlen=None)
     req._compute_max_prefix_len, req.needs_host_load_back = (lambda n: n - 1), bool
-    req.scr_turn = Turn(Settings(), session)
+    req.scr_turn = Turn(Settings(reuse="all"), session)
     cache.lock = cache.unlock = lambda _: None
     cache.reuses_images = False
     with mock.patch("scr_sglang.scheduler.planning.can_reuse", return_value=True):
