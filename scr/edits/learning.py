@@ -119,7 +119,8 @@ def _openers(
     choices = [
         (windows, role)
         for before, pieces, role in joints
-        if role is not None and not before is role is Role.SYSTEM
+        # The text that lists the tools may quote any marker, and open no system prompt with it.
+        if role is not None and not (role is Role.SYSTEM and (before is role or len(pieces) > 1))
         if (windows := _marked(pieces, markers, decode))
     ]
     roles = defaultdict(set)

@@ -8,6 +8,7 @@ import uuid
 
 import pytest
 from support import chats
+from support.other_templates import CHAT
 from support.servers import ROOT
 from transformers import AutoConfig
 
@@ -80,6 +81,12 @@ def test_chats_in_each_kind_of_template(lab, tmp_path, name):
                 _, cold = ask(new, cache_salt=uuid.uuid4().hex, temperature=1)
                 assert logprobs == pytest.approx(cold, abs=lab.tolerance), case
             assert report["reason"] == ("correction" if kind == "correction" else None), case
+
+
+def test_markers_are_learnt_from_templates_that_are_no_jinja_file(lab):
+    found = json.loads(subprocess.check_output([sys.executable, "-m", "support.other_templates"]))
+    assert found["conversation"] == found["deepseek"] == CHAT
+    assert found["mistral"][-3:] == CHAT[1:]
 
 
 def test_a_redacted_pin_stays_forgotten(either):
@@ -203,6 +210,7 @@ def test_a_real_trace_is_reused_as_after_any_edit(dense, traces):
 
     unguarded = replay("--model", dense.model, "--scr-reuse", "all")["scr"]
     default = replay("--url", dense.server.url)
+    print(f"{default['live']} of {default['prefix']} tokens computed")
     # The difference is a file that is read again, which is new text.
     assert default["live"] == default["scr"] == pytest.approx(unguarded, rel=0.02)
 

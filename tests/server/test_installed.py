@@ -55,5 +55,5 @@ def test_scr_serve_in_an_environment_of_its_own(lab, editor, tmp_path, monkeypat
     subprocess.check_call([uv, "venv", "--python", sys.executable, env])
     subprocess.check_call([uv, "pip", "install", "--python", env, package])
     serve = servers.command(str(env / "bin" / "scr"), "serve")
-    with servers.running([lab.model()], {"PYTHONPATH": ""}, serve) as server:
+    with servers.running([lab.model()], {"PYTHONPATH": "", "SCR_REUSE": "all"}, serve) as server:
         Running(lab, lab.model(), server, Client(server.url)).run_chain(4)
