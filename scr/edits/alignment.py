@@ -32,6 +32,7 @@ class Alignment:
     def __init__(self, match: Match, template: Template) -> None:
         self.template, self._match = template, match
         self.old, self.new = match.record.tokens, match.prompt
+        self.had_images = bool(match.record.images)
         chain = in_order(match.runs)
         self._anchors = [Span(0, 0, match.common), *chain]
         self._ends = [run.end for run in self._anchors]

@@ -72,13 +72,13 @@ def between(anchors: Iterable[Span], whole: Hunk) -> Iterator[Hunk]:
 def trimmed(hunk: Hunk, old: Tokens, new: Tokens) -> Hunk:
     """The hunk without what its two sides begin and end with alike."""
     source, source_end, target, end = hunk
-    if source < source_end and target < end and old[source] == new[target]:
+    if source < source_end and target < end and old.item(source) == new.item(target):
         head = common_prefix(old[source:source_end], new[target:end])
         source, target = source + head, target + head
-    if source < source_end and target < end and old[source_end - 1] == new[end - 1]:
+    if source < source_end and target < end and old.item(source_end - 1) == new.item(end - 1):
         tail = common_prefix(old[source:source_end][::-1], new[target:end][::-1])
         source_end, end = source_end - tail, end - tail
-    return Hunk(source, source_end, target, end)
+    return hunk if (target, end) == hunk[2:] else Hunk(source, source_end, target, end)
 
 
 class Cover:

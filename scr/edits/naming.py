@@ -41,7 +41,7 @@ class _Namer:
     def __init__(self, alignment: Alignment) -> None:
         self._alignment, self._template = alignment, alignment.template
         self._old, self._new, self._tail = alignment.old, alignment.new, alignment.tail
-        self._passages = Passages(self._template, self._old, self._new, alignment.moved, self._tail)
+        self._passages = Passages(alignment)
         self._turns = Turns(alignment, self._passages)
 
     def changes(self) -> Iterator[Change]:

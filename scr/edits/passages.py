@@ -6,10 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from scr.edits import wording
+from scr.edits.alignment import Alignment
 from scr.edits.hunks import Cover, Hunk, trimmed
-from scr.edits.template import Role, Template
+from scr.edits.template import Role
 from scr.report import Edit
-from scr.spans import Span, Tokens
+from scr.spans import Tokens
 
 LONG = 48  # Tokens. Less than this is a remark, a value or a rule, unless it says otherwise.
 VERY_LONG = 128  # More than a user is taken to type, and to take back.
@@ -33,13 +34,9 @@ class Message(NamedTuple):
 
 
 class Passages:
-    """The old and the new text. `moved` are the runs that left their place, and the new text
-    from `tail` on follows all that stayed in place."""
-
-    def __init__(
-        self, template: Template, old: Tokens, new: Tokens, moved: list[Span], tail: int
-    ) -> None:
-        self.template, self.old, self.new, self._tail = template, old, new, tail
+    def __init__(self, alignment: Alignment) -> None:
+        self.template, self.old, self.new = alignment.template, alignment.old, alignment.new
+        self._tail, self._had_images, moved = alignment.tail, alignment.had_images, alignment.moved
         self._sources = Cover((run.source, run.source_end) for run in moved)
         self._targets = Cover((run.target, run.end) for run in moved)
         self._notes: dict[bytes, wording.Note] = {}
@@ -113,9 +110,8 @@ class Passages:
 
     def is_image(self, tokens: Tokens) -> bool:
         """Whether there are images, and at most a caption."""
-        if len(tokens) < 4 or max(tokens[: 2 * _SHORT].tolist()) < self.template.vocabulary:
+        if not self._had_images or not (shown := tokens >= self.template.vocabulary).any():
             return False
-        shown = tokens >= self.template.vocabulary
         images = np.count_nonzero(np.diff(tokens[shown], prepend=0))
         return bool(len(tokens) - np.count_nonzero(shown) <= _SHORT * images)
 

@@ -64,6 +64,7 @@ _CLOCK = re.compile(
     r"|local|utc|gmt))*[\W_]*$",
     re.I,
 )
+_BARE_TIME = re.compile(r"\W*time\W*", re.I)
 _APPOINTED = re.compile(
     r"meet|deadline|\bdue\b|depart|arriv|\bopen|\bclos|book|appoint|alarm|remind|schedul|expir"
     r"|\blimit|timeout|duration|curfew"
@@ -174,10 +175,12 @@ def without_stamps(text: str, system: bool) -> str:
                 _ZONE.sub("", found.string[found.end() : found.end() + 80].partition("\n")[0])
             )
             clock = found["seconds"] or "[" in words or "(" in words or alone
+        if _BARE_TIME.fullmatch(words):  # The lines above tell what time it is.
+            words = found.string[max(found.start() - 80, 0) : found.start()].replace("reminder", "")
         return "\0" if clock and not _APPOINTED.search(f" {words}") else found[0]
 
     def name(found: re.Match[str]) -> str:
-        return found[0] if _VALUED_ID.search(lead(found)[-40:]) else "\0"
+        return found[0] if _VALUED_ID.search(lead(found)[-24:]) else "\0"
 
     return _ID.sub(name, _LABELLED_ID.sub("\\1\0", _TIME.sub(time, text)))
 

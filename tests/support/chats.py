@@ -121,6 +121,7 @@ def corrections():
         "departure": ("Departure: 2026-03-01T09:41:00", "Departure: 2026-03-01T11:15:00"),
         "agenda": ("Agenda\n09:30 Standup\n11:00 Review", "Agenda\n10:15 Standup\n11:00 Review"),
         "dinner": ("Dinner is now 19:30.", "Dinner is now 20:15."),
+        "form": ("Meeting with Ada\nTime: 14:30", "Meeting with Ada\nTime: 16:00"),
         "pickup": ("Pickup time: 10:15", "Pickup time: 16:45"),
         "part number": ("We need part AB12345.", "We need part AB12399."),
         "commit": ("Revert commit a94a8fe.", "Revert commit 0beec7b."),
