@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from scr import images
 from scr.config import Settings
 from scr.records import Match
+from scr.report import Edit
 from scr.spans import Span, Tokens, total_length
 
 _FULL_WINDOWS = 6  # More changes than this share as many windows' tokens.
@@ -111,7 +112,13 @@ def _mentions(match: Match) -> list[int]:
     surviving &= ~images.mask(match.images, len(prompt))
     later = surviving[places] & (places >= first[found])
     ranked = places[later][np.argsort(-best[found[later]], kind="stable")]
-    return list(ranked[:_MENTIONS_TRIED].tolist())
+    tried = list(ranked[:_MENTIONS_TRIED].tolist())
+    if Edit.OLD_TURNS in match.edits and not match.summaries:
+        # Text that only repeats a phrase of the dropped turns has drawn no conclusion from them.
+        dropped = max((old for _, old, _ in _changes(match)), key=len)[:_READ_TOKENS].tolist()
+        phrases = set(zip(dropped, dropped[1:], dropped[2:], strict=False))
+        tried.sort(key=lambda place: tuple(prompt[place - 1 : place + 2].tolist()) in phrases)
+    return tried
 
 
 def _cues(match: Match) -> Iterator[tuple[Tokens, NDArray[np.float64], NDArray[np.int64]]]:

@@ -132,6 +132,21 @@ def test_text_that_mentions_what_a_summary_kept_is_computed_again(chatml):
     assert "train" not in reused
 
 
+def test_a_reference_to_dropped_turns_is_repaired_before_a_repetition(chatml):
+    rare = ["volcano", "saxophone", "glacier", "cathedral", "porcupine", "telescope"]
+    phrases = [f"We saw a {word} there." for word in rare]
+    filler = " ".join(f"{chats.prose(n, 4)} {phrase}" for n, phrase in enumerate(phrases))
+    rule = chats.turn(4, "Owners of a dog come in on Thursday.")
+    rest = chats.turn(3, chats.prose(3, 8)), rule, chats.turn(5, filler)
+    first = chats.turn(1, " ".join(["The pet is a dog.", *phrases]))
+    old = chats.chat(first[:1], *rest, first=False)
+    new = chats.chat(*rest, first=False)
+    spans, prompt = play(chatml, [old, new]).spans, np.array(tokens(chatml, new))
+    reused = " ".join(chatml.decode(prompt[span.target : span.end]) for span in spans)
+    assert len(reused) > 1000
+    assert "Thursday" not in reused
+
+
 def test_an_older_record_does_not_hide_a_correction(chatml):
     """Against the first, the last prompt only shortens a result."""
     notes = [f"PIN 4711\n{chats.log(1)}", "The PIN is 4711.", "The PIN is 0815."]
