@@ -23,7 +23,7 @@ class Change(NamedTuple):
 
 def name_changes(alignment: Alignment) -> list[Change]:
     """The changes up to the first correction, which is included."""
-    changes = []
+    changes: list[Change] = []
     for change in _Namer(alignment).changes():
         changes.append(
             change if len(changes) < _MAX_CHANGES else Change(Edit.CORRECTION, change.hunk)
