@@ -17,7 +17,7 @@ Row = dict[str, dict[str, Any]]
 WORDINGS = tomllib.loads(Path(__file__).with_suffix(".toml").read_text())
 THOUGHT_TOKENS, REPLY_TOKENS = 128, 48
 MAKING_ROOM = ("tool output", "reasoning", "old turns", "summary", "move", "stamp")
-CORRECTIONS = ("value", "number", "constraint")
+CORRECTIONS = ("value", "number", "constraint", "other words")
 ARMS = {"safe": {"reuse": "safe"}, "all": {"reuse": "all"}, "exact": {"exact": True}}
 
 _SYSTEM = "You help with the running of a plant. Answer briefly."
@@ -25,6 +25,7 @@ _GROUPS = {
     "value": ["value_rule", "field_rule", "reference"],
     "number": ["threshold"],
     "constraint": ["constraint"],
+    "other words": ["other_words"],
     "stamp": ["clock", "value_rule", "field_rule", "reference"],
 }
 
