@@ -205,6 +205,7 @@ def main() -> None:
         action="store_true",
         help="instead of the tasks, on a server: count the answers that reuse changes",
     )
+    # Filler text is drawn kind after kind, so the documented figures depend on this order.
     kinds = ["stamp", "move", "summary", "tool output", "old turns", "reasoning"]
     kinds += decisions.CORRECTIONS
     add("--edits", nargs="+", choices=kinds, default=kinds, help="the kinds for --decisions")

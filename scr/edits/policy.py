@@ -88,8 +88,10 @@ class Sources:
         if judged is None and record in self._records:
             verdict = judge(match := self._diff(record), self._template)
             return dataclasses.replace(match, edits=verdict.edits, summaries=verdict.summaries)
-        common = min(common_prefix(record.tokens, self._prompt), verdict.limit)
-        runs = verdict.runs if judged and record is judged.record else ()
+        if judged and record is judged.record:
+            common, runs = judged.common, verdict.runs
+        else:
+            common, runs = min(common_prefix(record.tokens, self._prompt), verdict.limit), ()
         safe = self._settings.reuse == "safe"
         taken_back = self._says_nothing(record) if safe else TAKEN_BACK_TOKENS
         named = verdict.edits, verdict.summaries
