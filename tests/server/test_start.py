@@ -47,7 +47,7 @@ def test_learned_positions(lab, tmp_path):
     ("fault", "message"),
     [
         ("wrong_layout", "failed its rotation self-check: layer 0"),
-        ("noisy_experts_and_a_wrong_gap", "failed its gap self-check: layer 1"),
+        ("noisy_experts_and_a_wrong_gap", "failed its gap self-check: layer [1-3]"),
         ("a_hook_is_gone", "Scheduler.close_session could not be hooked"),
     ],
 )

@@ -73,11 +73,11 @@ def noisy_experts():
     """As in an fp8 MoE, each MLP's output is off by an amount that no two passes share."""
     from sglang.srt.models.llama import LlamaMLP
 
-    exact = LlamaMLP.forward
+    exact, seeded = LlamaMLP.forward, torch.Generator().manual_seed(0)
 
     def noisy(*args, **kwargs):
         out = exact(*args, **kwargs)
-        return out * (1 + 0.25 * torch.randn_like(out))
+        return out * (1 + 0.25 * torch.randn(out.shape, generator=seeded).to(out))
 
     LlamaMLP.forward = noisy
 
