@@ -12,11 +12,13 @@ from numpy.typing import NDArray
 
 from scr.config import DEFAULT_MODEL, Settings
 from scr.diff import find_runs
-from scr.plan import Bounds, Plan, make_plan
-from scr.records import Record, compare
+from scr.pages.ledger import NO_PAGES
+from scr.planning.plan import Bounds, Plan
+from scr.planning.planner import make_plan
+from scr.planning.short_runs import with_short_runs
+from scr.records.match import compare
+from scr.records.record import Record
 from scr.replay.render import Renderer
-from scr.short_runs import with_short_runs
-from scr.slots import NO_PAGES
 from scr.spans import Tokens, total_length
 from scrbench.results import hardware
 

@@ -11,13 +11,15 @@ import numpy as np
 
 import diff
 from scr.config import DEFAULT_MODEL, Settings
-from scr.edits import policy
-from scr.plan import Bounds, make_plan, shortest_run
-from scr.records import Match, Record, compare
+from scr.pages.ledger import NO_PAGES
+from scr.planning import policy
+from scr.planning.plan import Bounds, shortest_run
+from scr.planning.planner import make_plan
+from scr.planning.short_runs import with_short_runs
+from scr.records.match import Match, compare
+from scr.records.record import Record
 from scr.replay.entry import Entry
 from scr.replay.render import Renderer
-from scr.short_runs import with_short_runs
-from scr.slots import NO_PAGES
 from scr.spans import Tokens
 from scrbench.results import hardware
 

@@ -9,11 +9,11 @@ from collections.abc import Callable
 import numpy as np
 
 from scr.config import Settings
-from scr.guessing import ReplyIndex
-from scr.sessions import Session, SessionKey
-from scr.slots import PageLedger
+from scr.identity.replies import ReplyIndex
+from scr.pages.ledger import PageLedger
+from scr.sessions.registry import Session, SessionKey
+from scr.sessions.store import Remains, SessionStore
 from scr.spans import Tokens
-from scr.store import SessionStore
 
 SHARED, OWN, REPLY = 600, 800, 200
 
@@ -53,7 +53,7 @@ class World:
     def _keep(self, session: Session) -> Tokens:
         own = self._random.integers(0, 50_000, OWN + REPLY)
         tokens, pages = np.append(self._shared, own).astype(np.int64), self._ledger.adopt(len(own))
-        self._store.keep(session, tokens, SHARED + OWN, pages)
+        self._store.keep(session, tokens, SHARED + OWN, Remains(len(tokens), pages=pages))
         self._ledger.unpin(pages)
         self._index.add(session, b"", tokens, SHARED + OWN)
         return tokens

@@ -7,7 +7,8 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from scr.config import DEFAULT_MODEL, InvalidInputError, Settings, env_name, flag_name
+from scr.config import DEFAULT_MODEL, InvalidInputError, Settings
+from scr.flags import add_flags
 from scr.text import printable
 
 
@@ -20,17 +21,7 @@ def serve_parser() -> argparse.ArgumentParser:
         epilog="`sglang serve --help` lists SGLang's own flags.",
         allow_abbrev=False,
     )
-    for name, field in Settings.model_fields.items():
-        text = f"{field.description} (default {field.default}; also {env_name(name)})"
-        if field.annotation is bool:
-            parser.add_argument(
-                flag_name(name), dest=name, action="store_const", const="true", help=text
-            )
-        else:
-            action = "append" if name == "session_header" else "store"
-            parser.add_argument(
-                flag_name(name), dest=name, action=action, metavar="VALUE", help=text
-            )
+    add_flags(parser, Settings.model_fields)
     parser.add_argument(
         "--scr-disable",
         dest="disable",

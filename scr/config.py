@@ -1,10 +1,9 @@
-"""What an operator sets per server and what a client sets per request, validated."""
+"""Validate what an operator sets per server, and what a client sets per request."""
 
-import os
-from collections.abc import Mapping
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic_settings import BaseSettings, SettingsConfigDict
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAX_SPANS = 64
@@ -26,10 +25,10 @@ def env_name(setting: str) -> str:
     return "SCR_" + setting.upper()
 
 
-class Settings(BaseModel):
-    """The `--scr-...` flags. They reach every server process as `SCR_...` variables."""
+class Settings(BaseSettings):
+    """These are the `--scr-...` flags. Any that is not given is read from its `SCR_` variable."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+    model_config = SettingsConfigDict(env_prefix="SCR_", frozen=True, allow_inf_nan=False)
 
     reuse: Reuse = Field(
         default="safe", description="safe: reuse only after edits that make room; all: after any"
@@ -115,10 +114,10 @@ class Settings(BaseModel):
         return "repair_tokens" not in self.model_fields_set
 
     @classmethod
-    def from_env(cls, environ: Mapping[str, str] = os.environ) -> Self:
-        given = {name: environ.get(env_name(name)) for name in cls.model_fields}
+    def load(cls, **flags: Any) -> Self:
+        """Return the settings, or raise an error that names the flag whose value is wrong."""
         try:
-            return cls.model_validate({k: v for k, v in given.items() if v is not None})
+            return cls(**flags)
         except ValidationError as error:
             first = error.errors()[0]
             name = str(first["loc"][0])
@@ -139,7 +138,7 @@ PAPER = {
 
 
 class Options(BaseModel):
-    """The `scr` field of a request body. `None` leaves the server's setting in force."""
+    """This is the `scr` field of a request body. `None` leaves the server's setting in force."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", strict=True)
 

@@ -1,6 +1,6 @@
 """Find the runs of an old token sequence that survive in a new one, in any order.
 
-The old sequence is cut into aligned blocks, and every window of the new one is looked up among
+The old sequence is cut into aligned blocks, and every block of the new one, aligned or not, is looked up among
 them by hash. A run of at least `2 * block - 1` tokens must contain a whole block, so it gives
 a seed. Seeds are grown by comparing tokens: a hash only ever suggests where to look.
 
@@ -71,8 +71,8 @@ def find_runs(old: Tokens, new: Tokens, min_length: int) -> list[Span]:
     return _longest_first(grower.runs, len(new), min_length)
 
 
-def window_hashes(tokens: Tokens, block: int, aligned: bool) -> Hashes:
-    """A polynomial hash of every window of `block` tokens, or of the aligned ones only."""
+def block_hashes(tokens: Tokens, block: int, aligned: bool) -> Hashes:
+    """Return a polynomial hash of each `block` tokens in a row, or of the aligned ones only."""
     hashes = tokens.astype(np.uint64)
     width, factor = 1, _MULTIPLIER
     while width < block:
@@ -92,7 +92,7 @@ class _BlockIndex:
         whole = old[: len(old) // block * block]
         hashes = np.concatenate(
             [
-                window_hashes(whole[start : start + _STRIDE], block, aligned=True)
+                block_hashes(whole[start : start + _STRIDE], block, aligned=True)
                 for start in range(0, len(whole), _STRIDE)
             ]
         )
@@ -102,22 +102,22 @@ class _BlockIndex:
         self.first = np.flatnonzero(np.concatenate([[True], hashes[1:] != hashes[:-1]]))
         self.copies = np.diff(self.first, append=len(hashes))
         self._hashes = hashes[self.first]
-        # A sieve on the top bits spares most windows the binary search.
+        # A sieve on the top bits spares most blocks the binary search.
         bits = len(self._hashes).bit_length() + 5
         self._drop = np.uint64(64 - bits)
         self._sieve = np.zeros(1 << bits, dtype=np.bool_)
         self._sieve[(self._hashes >> self._drop).view(np.int64)] = True
 
     def look_up(self, new: Tokens) -> tuple[Indices, Indices]:
-        """Ascending positions of the windows of `new` that hash to a bucket, and the buckets."""
+        """Return the ascending starts of `new`'s blocks that hash to a bucket, and the buckets."""
         targets, buckets = [], []
         for start in range(0, len(new) - self.block + 1, _STRIDE):
             piece = new[start : start + _STRIDE + self.block - 1]
-            hashes = window_hashes(piece, self.block, aligned=False)
+            hashes = block_hashes(piece, self.block, aligned=False)
             hits = np.flatnonzero(self._sieve.take((hashes >> self._drop).view(np.int64)))
             found = np.searchsorted(self._hashes, hashes[hits]).clip(max=len(self._hashes) - 1)
             equal = self._hashes[found] == hashes[hits]
-            # Inside a repetition nearly every window hits; one hit per block is enough there.
+            # Inside a repetition nearly every start hits; one hit per block is enough there.
             common = self.copies[found] > _MAX_COPIES
             keep = equal & ~common
             repeats = np.flatnonzero(equal & common)

@@ -88,6 +88,6 @@ class Report:
             value["approximate_tokens"],
             value["state"],
             value.get("state_tokens"),
-            value.get("mention_tokens", 0),
-            tuple(map(Edit, value.get("edits", ()))),
+            value["mention_tokens"],
+            tuple(map(Edit, value["edits"])),
         )

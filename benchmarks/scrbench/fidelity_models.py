@@ -9,11 +9,11 @@ import numpy as np
 import torch
 
 from scr.config import InvalidInputError, Settings
-from scr.diff import common_prefix
-from scr.plan import MAX_MOVES
+from scr.planning.plan import MAX_MOVES
+from scr.replay.memory import Boundless
+from scr.replay.simulation import Request, Simulation
 from scr.report import Report
-from scr.sessions import SessionKey
-from scr.simulation import Simulation
+from scr.sessions.registry import SessionKey
 from scr.spans import Span
 from scrbench.client import Client
 from scrbench.fidelity_tasks import Case
@@ -46,20 +46,17 @@ class Local:
             self._first = self._oracle.run(case.turns[0], [])
         known = {key: value for key, value in options.items() if key in Settings.model_fields}
         settings = Settings(**known)
-        simulation, source = Simulation(settings, MAX_MOVES["float32"]), self._first
-        session = simulation.store.sessions.join(SessionKey("case"), 0)
+        # The oracle has only the last request's entries, so the session keeps no others.
+        memory, source = Boundless(settings, records=1, prompts=1), self._first
+        simulation, key = Simulation(memory, MAX_MOVES["float32"]), SessionKey("case")
         first = np.array(source.tokens, dtype=np.int64)
-        simulation.turn(session, first, len(first), 0, settings)
+        simulation.serve(Request(key, first, len(first), settings))
 
         for prompt in case.turns[-1:] if options.get("exact") else case.turns[1:]:
-            tokens, (last,) = np.array(prompt, dtype=np.int64), session.records.recent(1)
-            prefix = min(common_prefix(last.tokens, tokens), last.base, len(prompt) - 1)
-            report = Report(len(prompt), prefix, (), None)
-            if not options.get("exact"):
-                at_hand = [last]  # Only that turn's entries.
-                report, _ = simulation.turn(
-                    session, tokens, len(prompt), prefix, settings, records=at_hand
-                )
+            tokens = np.array(prompt, dtype=np.int64)
+            request = Request(key, tokens, len(prompt), settings, exact=bool(options.get("exact")))
+            report, _ = simulation.serve(request)
+            prefix = report.prefix_tokens
             reply = case.continuation if prompt is case.turns[-1] else []
             reused = [Span(0, 0, prefix), *report.spans] if prefix else report.spans
             source = self._oracle.run(prompt, reply, reused, source, not options.get(UNROTATED))

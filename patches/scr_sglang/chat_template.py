@@ -12,8 +12,8 @@ from sglang.srt.parser.conversation import generate_chat_conv
 from sglang.srt.parser.template_manager import TemplateManager
 from sglang.srt.runtime_context import get_context
 
-from scr.edits.learning import Json, learn
-from scr.edits.template import Template
+from scr.naming.learning import Json, learn
+from scr.naming.template import Template
 
 _DEEPSEEK_USER = "<\uff5cUser\uff5c>"
 

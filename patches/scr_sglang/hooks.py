@@ -1,4 +1,4 @@
-"""Every place where the plugin enters SGLang, and why."""
+"""List every place where the plugin enters SGLang, and why."""
 
 import pkgutil
 from collections.abc import Iterable
@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
-from scr_sglang import compat
+from scr_sglang.releases import TESTED_VERSIONS, VERSION, release
+from scr_sglang.sglang_types import PoolKind
 from scr_sglang.support import UnsupportedError
 
 BEFORE, AFTER, AROUND = HookType.BEFORE, HookType.AFTER, HookType.AROUND
@@ -22,23 +23,22 @@ class Hook:
 
 
 def table() -> list[Hook]:
-    """In the order in which a request meets them, then those around the server's life."""
+    """Return the hooks in the order in which a request meets them, then all others."""
     tokenizer = "managers.tokenizer_manager.TokenizerManager"
     scheduler = "managers.scheduler.Scheduler"
     parts = "managers.scheduler_components"
-    policy, adder = compat.schedule_policy(), compat.prefill_adder()
-    media = compat.media_types().removeprefix("sglang.srt.")
+    policy, adder = release.schedule_policy, release.prefill_adder
     # fmt: off
     rows = [
         ("tokenizer", "entrypoints.http_server.ORJSONRequest.json", AROUND,
          "api.identity:read_body", "read the session id, the salt and the options"),
-        *((role, f"{media}.MultimodalDataItem.set_pad_value", AROUND,
+        *((role, f"{release.media_types}.MultimodalDataItem.set_pad_value", AROUND,
            "media:hash_the_shape", "images of different shapes must get different tokens")
-          for role in ("tokenizer", "scheduler")),
+          for role in ("tokenizer", "scheduler") if not release.hashes_image_shapes),
         ("tokenizer", f"{tokenizer}._create_tokenized_object", AFTER,
          "api.requests:issue_ticket", "send them to the scheduler, and pick the replica"),
         ("scheduler", f"{scheduler}._create_generation_req", AROUND,
-         "scheduler.arrival:open_turn", "find the session"),
+         "scheduler.arrival:arrive", "find the session"),
         ("scheduler", f"{policy}.calc_priority", BEFORE,
          "scheduler.waiting:keep_young", "a waiting request keeps its record from ageing"),
         ("scheduler", f"{policy}._compute_prefix_matches", AFTER,
@@ -95,7 +95,7 @@ def table() -> list[Hook]:
 
 
 def attention_table(backend: type) -> list[Hook]:
-    """The hooks on the class of the attention backend that prefills."""
+    """Return the hooks on the class of the attention backend that prefills."""
     name = f"{backend.__module__}.{backend.__qualname__}"
     reason = "attention sees each gap as a sequence of its own"
     return [
@@ -110,17 +110,19 @@ def mla_table() -> list[Hook]:
     return [Hook("scheduler", target, AROUND, "forward.mla:read_the_pool", reason)]
 
 
-def window_table() -> list[Hook]:
+def pool_table(kind: PoolKind) -> list[Hook]:
+    """Return the hooks that only a model with this kind of pool needs."""
+    if kind is not PoolKind.WINDOWS:
+        return []
     observer = "managers.scheduler_components.pool_stats_observer.SchedulerPoolStatsObserver"
-    held = "session_held_window_tokens" if compat.window_name() else "session_held_swa_tokens"
     # fmt: off
     rows = [
         ("mem_cache.unified_cache.components.swa.SWAComponent._free_out_of_window_slots", BEFORE,
-         "scheduler.sliding:before_insertion", "a session keeps what leaves the window"),
+         "memory.window_hooks:before_freeing", "a session keeps what leaves the window"),
         ("managers.schedule_batch.ScheduleBatch._evict_swa", BEFORE,
-         "scheduler.sliding:while_decoding", "the same for a reply"),
-        (f"{observer}.{held}", AFTER,
-         "scheduler.sliding:add_pinned_tokens", "count pinned slots in SGLang's leak check"),
+         "memory.window_hooks:before_freeing", "the same for a reply"),
+        (f"{observer}.{release.held_windows}", AFTER,
+         "scheduler.lifecycle:add_pinned_windows", "count pinned slots in SGLang's leak check"),
     ]
     # fmt: on
     return [Hook("scheduler", f"sglang.srt.{target}", *rest) for target, *rest in rows]
@@ -133,7 +135,7 @@ def draft_table() -> list[Hook]:
          "forward.draft:prefill", "the draft prefills the same gaps"),
         ("eagle_utils.should_split_prefill_draft_extend", AFTER,
          "forward.draft:never_in_two_passes", "that way of prefilling knows nothing of gaps"),
-    ][: 1 + compat.splits_draft_prefills()]
+    ][: 1 + release.splits_draft_prefills]
     # fmt: on
     return [Hook("scheduler", f"sglang.srt.speculative.{target}", *rest) for target, *rest in rows]
 
@@ -154,7 +156,7 @@ def install(hooks: Iterable[Hook]) -> None:
     for hook in hooks:
         if hook.target not in HookRegistry._patched:
             raise UnsupportedError(
-                f"SGLang {compat.VERSION}",
+                f"SGLang {VERSION}",
                 f"{hook.target} could not be hooked ({hook.reason}); "
-                f"install one of {', '.join(compat.TESTED_VERSIONS)}",
+                f"install one of {', '.join(TESTED_VERSIONS)}",
             )

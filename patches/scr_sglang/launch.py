@@ -10,6 +10,7 @@ import yaml
 
 from scr.cli import serve_parser
 from scr.config import DEFAULT_MODEL, InvalidInputError, Settings, env_name
+from scr.flags import given_flags
 from scr_sglang.cpu import mode as cpu_mode
 from scr_sglang.plugin import BACKEND
 
@@ -36,11 +37,10 @@ def prepare(argv: Sequence[str]) -> list[str]:
         parser.error(f"unknown flag {unknown[0]}")
     if flags and not flags[0].startswith("-"):
         flags.insert(0, "--model-path")
-    for name in Settings.model_fields:
-        if (value := getattr(own, name)) is not None:
-            os.environ[env_name(name)] = ",".join(value) if isinstance(value, list) else value
+    # The environment is how they reach SGLang's other processes.
+    os.environ.update({env_name(name): value for name, value in given_flags(own).items()})
     try:
-        Settings.from_env()
+        Settings.load()
         given = _given(flags)
     except InvalidInputError as error:
         parser.error(str(error))

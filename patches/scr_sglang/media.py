@@ -25,6 +25,6 @@ def hash_the_shape(original: Callable[[Any], None], item: Any) -> None:
     """SGLang 0.5 hashes an image's patches alone, which a blank one shares with its transpose."""
     given, grid = item.hash, item.model_specific_data.get("image_grid_thw")
     original(item)
-    if given is None and grid is not None and not hasattr(item, "_input_identity"):
+    if given is None and grid is not None:
         digest = hashlib.sha256(f"{item.hash} {grid.tolist()}".encode()).digest()
         item.set_hash(int.from_bytes(digest[:8]))

@@ -32,7 +32,7 @@ def _activate(context: Any, server_args: Any, *, role: str, **_: Any) -> None:
         return
     from scr_sglang import hooks, support
 
-    Settings.from_env()
+    Settings.load()
     support.check_launch(context)
     hooks.install(hook for hook in hooks.table() if hook.role == role)
     if role == "tokenizer":

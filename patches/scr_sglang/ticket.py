@@ -7,8 +7,8 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from scr.clients import Name, Owner
 from scr.config import Options
+from scr.identity.clients import Name, Owner
 
 REPORT_KEY = "scr"  # Under which the report comes back.
 _KEY = "__scr__"

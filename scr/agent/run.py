@@ -20,7 +20,7 @@ from typing import Any
 
 from scr.agent.context import MalformedError, Message, dump, parse
 from scr.config import InvalidInputError
-from scr.replay.formats.bodies import LOG_VERSION
+from scr.request_log import LOG_VERSION
 
 RUN_VERSION = 1
 MAX_DESK_BYTES = 1 << 26

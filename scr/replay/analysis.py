@@ -7,17 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from scr.clients import Owner
 from scr.config import PAPER, InvalidInputError, Options, Settings
 from scr.flops import FlopModel
-from scr.records import Match
+from scr.identity.clients import Owner
+from scr.records.match import Match
 from scr.replay.conversations import Conversations
 from scr.replay.entry import Entry, LogError
+from scr.replay.memory import Boundless, Pooled
 from scr.replay.pictures import images_in
 from scr.replay.render import Renderer
-from scr.replay.servers import Boundless, Pooled, Request
+from scr.replay.simulation import Request, Simulation
 from scr.report import Reason, Report
-from scr.sessions import SessionKey
+from scr.sessions.registry import SessionKey
 from scr.spans import Tokens
 
 ARMS = {"none": "no cache", "prefix": "prefix cache", "paper": "paper's rule", "scr": "SCR"}
@@ -27,7 +28,7 @@ _SALTS = ("cache_salt", "extra_key", "model")
 
 
 @dataclass(slots=True)
-class Turn:
+class Outcome:
     entry: Entry
     session: str
     generated: int
@@ -44,7 +45,7 @@ class Totals:
     longest: int = 0
     _costliest: list[tuple[float, int, dict[str, Any]]] = field(default_factory=list)
 
-    def add(self, turn: Turn) -> dict[str, Any]:
+    def add(self, turn: Outcome) -> dict[str, Any]:
         """Count the turn, and return it as JSON."""
         self.requests += 1
         prompt_tokens = turn.reports["scr"].prompt_tokens
@@ -94,12 +95,13 @@ def analyse(
     settings: Settings,
     max_moves: int,
     pool_tokens: int | None = None,
-) -> Iterator[Turn]:
-    shape = settings, max_moves, renderer.profile.recurrent, renderer.template
-    servers = {
-        arm: Pooled(*shape, pool_tokens) if pool_tokens else Boundless(*shape)
-        for arm in ("prefix", "paper", "scr")
-    }
+) -> Iterator[Outcome]:
+    def server() -> Simulation:
+        shape = settings, renderer.profile.recurrent
+        memory = Pooled(*shape, pool_tokens) if pool_tokens else Boundless(*shape)
+        return Simulation(memory, max_moves, renderer.template)
+
+    servers = {arm: server() for arm in ("prefix", "paper", "scr")}
     paper = settings.model_copy(update={**PAPER, "hybrid_prefix": "recompute"})
     conversations = Conversations(settings.max_sessions)
     for entry in entries:
@@ -136,7 +138,7 @@ def analyse(
             for at in _edits(match, prompt)[:_MAX_EDITS]
         }
         label = str(request.key.names[-1]) if entry.session_id else f"conversation {name}"
-        yield Turn(entry, label, len(reply), reports, edits)
+        yield Outcome(entry, label, len(reply), reports, edits)
 
 
 def _edits(match: Match | None, prompt: Tokens) -> list[int]:

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 import shutil
 import sys
 import tempfile
@@ -13,8 +12,9 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from scr.config import DEFAULT_MODEL, InvalidInputError, Settings, env_name, flag_name
-from scr.plan import MAX_MOVES
+from scr.config import DEFAULT_MODEL, InvalidInputError, Settings
+from scr.flags import add_flags, given_flags
+from scr.planning.plan import MAX_MOVES
 from scr.replay.analysis import Totals, analyse
 from scr.replay.live import LiveServer
 from scr.replay.log import read_log
@@ -57,15 +57,19 @@ def _parser() -> argparse.ArgumentParser:
     add("--url", help="also send the requests to this `scr serve`; its key is SGLANG_API_KEY")
     add("--pool-tokens", type=int, metavar="N", help="model a KV pool of this size, and eviction")
     add("--kv-cache-dtype", choices=MAX_MOVES, default="bfloat16", help="sets the move limit")
-    for name in _SETTINGS:
-        add(
-            flag_name(name),
-            dest=name,
-            action="append" if name == "session_header" else "store",
-            metavar="VALUE",
-            help=Settings.model_fields[name].description,
-        )
+    add_flags(parser, _SETTINGS)
     return parser
+
+
+def _settings(args: argparse.Namespace, live: LiveServer | None) -> Settings:
+    """Return the settings: those of flags first, then a live server's, then the environment's."""
+    served = {name: live.info["scr"][name] for name in _SETTINGS} if live else {}
+    if live and live.info["scr"]["sizes_repair"]:
+        del served["repair_tokens"]  # Setting it would fix the length of every head.
+    settings = Settings.load(**served | given_flags(args))
+    if args.pool_tokens or "max_sessions" in settings.model_fields_set:
+        return settings
+    return settings.model_copy(update={"max_sessions": _SESSIONS_WITHOUT_A_POOL})
 
 
 def main(argv: Sequence[str]) -> None:
@@ -80,13 +84,7 @@ def main(argv: Sequence[str]) -> None:
     if args.pool_tokens is not None and not 0 < args.pool_tokens <= _MAX_POOL_TOKENS:
         parser.error(f"--pool-tokens must be from 1 to {_MAX_POOL_TOKENS:,}")
     live = LiveServer(args.url) if args.url else None
-    given = {name: live.info["scr"][name] for name in _SETTINGS} if live else {}
-    args.session_header = args.session_header and ",".join(args.session_header)
-    given |= {name: value for name in _SETTINGS if (value := getattr(args, name)) is not None}
-    defaults = {} if args.pool_tokens else {env_name("max_sessions"): str(_SESSIONS_WITHOUT_A_POOL)}
-    settings = Settings.from_env(
-        {**defaults, **os.environ, **{env_name(k): str(v) for k, v in given.items()}}
-    )
+    settings = _settings(args, live)
     max_moves = live.info["scr"]["max_moves"] if live else MAX_MOVES[args.kv_cache_dtype]
     model = args.model or (live.info["model_path"] if live else DEFAULT_MODEL)
     renderer = Renderer(model)

@@ -7,7 +7,7 @@ import httpx
 
 from scr.config import InvalidInputError
 from scr.replay import pictures
-from scr.replay.analysis import Turn
+from scr.replay.analysis import Outcome
 from scr.replay.entry import Json, LogError
 from scr.replay.render import Renderer
 from scr.report import Report
@@ -34,7 +34,7 @@ class LiveServer:
         if "scr" not in self.info:
             raise InvalidInputError("--url: that server does not use Suffix Cache Reuse")
 
-    def report(self, turn: Turn, renderer: Renderer) -> Report:
+    def report(self, turn: Outcome, renderer: Renderer) -> Report:
         logged = turn.entry.body
         body = {name: logged[name] for name in _FIELDS if logged.get(name)} | {
             "model": self.info["served_model_name"],

@@ -6,7 +6,7 @@ from typing import Any
 
 from jinja2 import Environment
 
-from scr.replay.analysis import Totals, Turn
+from scr.replay.analysis import Outcome, Totals
 from scr.spans import gaps_within
 from scr.text import printable
 
@@ -18,7 +18,7 @@ class Page:
         self._sessions: dict[str, list[dict[str, Any]]] = {}
         self._count = 0
 
-    def add(self, turn: Turn) -> None:
+    def add(self, turn: Outcome) -> None:
         if self._count == MAX_TURNS:
             return
         self._count += 1

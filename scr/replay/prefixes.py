@@ -8,10 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from scr.diff import common_prefix
-from scr.sessions import SessionKey
+from scr.sessions.registry import SessionKey
 from scr.spans import Tokens
-
-_SEQUENCES_PER_SESSION = 8
 
 
 class _Sequence(NamedTuple):
@@ -22,8 +20,8 @@ class _Sequence(NamedTuple):
 
 
 class Prefixes:
-    def __init__(self, max_sessions: int, hybrid: bool) -> None:
-        self._max_sessions, self._hybrid = max_sessions, hybrid
+    def __init__(self, max_sessions: int, per_session: int, hybrid: bool) -> None:
+        self._max_sessions, self._per_session, self._hybrid = max_sessions, per_session, hybrid
         self._sorted: list[_Sequence] = []  # A prompt's best match is one of its neighbours.
         self._sessions: OrderedDict[SessionKey, list[_Sequence]] = OrderedDict()
         self._numbers = itertools.count()
@@ -37,7 +35,7 @@ class Prefixes:
         new = _Sequence(key.salt, tokens.tobytes(), next(self._numbers), tuple(stops))
         old = self._sessions.pop(key, [])
         kept = [each for each in old if not new.tokens.startswith(each.tokens)]
-        self._sessions[key] = [*kept, new][-_SEQUENCES_PER_SESSION:]
+        self._sessions[key] = [*kept, new][-self._per_session :]
         bisect.insort(self._sorted, new)
         gone = [each for each in old if each not in self._sessions[key]]
         if len(self._sessions) > self._max_sessions:

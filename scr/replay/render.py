@@ -1,4 +1,4 @@
-"""Turn chat requests into token ids as SGLang does, from a model's small files alone.
+"""Outcome chat requests into token ids as SGLang does, from a model's small files alone.
 
 Transformers would do this too, but importing it imports torch.
 """
@@ -21,8 +21,8 @@ from tokenizers import Tokenizer
 
 from scr.config import InvalidInputError
 from scr.diff import common_prefix
-from scr.edits.learning import learn
-from scr.edits.template import Template
+from scr.naming.learning import learn
+from scr.naming.template import Template
 from scr.profile import Profile
 from scr.replay import pictures
 from scr.replay.entry import Entry, Json, LogError, Prompt

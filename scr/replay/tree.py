@@ -5,7 +5,7 @@ from collections.abc import Generator
 from dataclasses import dataclass, field
 
 from scr.diff import common_prefix
-from scr.residents import Clock
+from scr.pages.eviction import Clock
 from scr.spans import Tokens
 
 

@@ -4,9 +4,8 @@ import uuid
 
 import pytest
 
-from scr import clients
 from scr.config import Settings
-from scr.recent import Recent
+from scr.identity import clients
 
 CALL = "call_" + "a1" * 12
 
@@ -112,12 +111,3 @@ def test_calls_are_found_on_every_route(document):
 )
 def test_what_a_model_or_a_user_wrote_is_no_call(document):
     assert not list(clients.call_ids(document))
-
-
-def test_an_index_is_bounded_and_keeps_its_first_values():
-    index = Recent(3)
-    assert [index.add("a", 1), index.add("a", 2)] == [1, 1]
-    for number in range(10):
-        index.add(number, number)
-        index.get("a")
-    assert (len(index), index.get("a"), index.get(7)) == (3, 1, None)

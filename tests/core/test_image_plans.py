@@ -6,10 +6,12 @@ import numpy as np
 
 from scr.config import Settings
 from scr.images import Image
-from scr.leases import Lease
-from scr.plan import Bounds, make_plan, shortest_run
-from scr.records import Record, compare
-from scr.slots import PageLedger
+from scr.pages.ledger import PageLedger
+from scr.planning.plan import Bounds, shortest_run
+from scr.planning.planner import make_plan
+from scr.records.match import compare
+from scr.records.record import Record
+from scr.sessions.lease import Lease
 from scrbench.edits import Editor
 
 WIDE = 1 << 61
@@ -61,7 +63,7 @@ def test_spans_hold_whole_images_and_turn_as_their_positions_do():
                 i.start < edge < i.end for i in images for edge in (span.target, span.end)
             )
             turns = {after[at] - before[at - span.shift] for at in range(span.target, span.end)}
-            assert turns == {match.turn(span)}, seed
+            assert turns == {match.rotation(span)}, seed
             reused += sum(span.target <= i.start < span.end for i in images)
         mentions += bool(plan.mention_tokens)
     assert reused > 600
@@ -74,7 +76,7 @@ def test_a_span_that_only_turns_is_a_move():
     options = Settings(repair_tokens=0, mention_tokens=0)
     match, plan = planned(old, new, options, base=50)
     (span,) = plan.spans
-    assert (span.shift, match.turn(span)) == (0, 4)
+    assert (span.shift, match.rotation(span)) == (0, 4)
     # Not even if the tree has come to hold all that precedes it.
     assert not len(Lease.take(PageLedger(500, print), match, plan, span.target).borrowed)
     assert not planned(old, new, options.model_copy(update={"max_spans": 0}), base=50)[1].spans

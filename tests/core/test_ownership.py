@@ -10,15 +10,17 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from scr.choice import choose
 from scr.config import Settings
-from scr.edits.template import Template
-from scr.leases import Lease
-from scr.plan import Bounds
-from scr.sessions import SessionKey
-from scr.slots import PageLedger
+from scr.naming.template import Template
+from scr.pages.ledger import PageLedger
+from scr.planning.plan import Bounds
+from scr.sessions.lease import Lease
+from scr.sessions.lineage import Lineage
+from scr.sessions.registry import SessionKey
+from scr.sessions.request import SessionRequest
+from scr.sessions.store import Remains, SessionStore
+from scr.sessions.superseding import supersede
 from scr.spans import spans_within
-from scr.store import SessionStore
 from scrbench.edits import Editor
 
 CAPACITY = 8000
@@ -27,8 +29,10 @@ CAPACITY = 8000
 @dataclass(eq=False)
 class Request:
     session: object
+    own: object
     tokens: np.ndarray
     match: object
+    plan: object
     lease: object
     relocated: bool = False
 
@@ -63,7 +67,7 @@ class Ownership(RuleBasedStateMachine):
         self.parked, self.device_is_full = {}, False  # As `contents`, on the host.
         self.host = PageLedger(host_tokens // size, lambda gone: [*map(self.parked.pop, gone)])
         if host_tokens:
-            self.parking = self.store.add_host(self.store.pages, self.host, self)
+            self.parking = self.store.tiers.add_host(self.store.pages, self.host, self)
 
     def to_host(self, pages, *, spare):
         def short():
@@ -95,19 +99,18 @@ class Ownership(RuleBasedStateMachine):
         recent = [record.tokens.tolist() for record in session.records.recent(3) if record.length]
         last = editor.random.choice(recent) if recent else editor.text(120)
         tokens = np.array(editor.edit(last, 120), dtype=np.int64)
-        self.store.expect(session, tokens)
+        own = SessionRequest(self.store, session, self.settings, Template())
+        own.arrive(tokens)
 
         def bounds(match):
             prefix = min(match.common, match.record.base) // self.size * self.size
             return Bounds(len(tokens), prefix, len(tokens) - 1, match.record.base, 5)
 
-        choice = choose(
-            session.records.candidates(tokens, 6), tokens, bounds, self.settings, {}, Template()
-        )
+        choice = own.plan(tokens, 0, bounds)
         lease, self.device_is_full = None, seed % 7 == 0
-        if choice.plan.spans and self.store.restore(choice.match.record):
+        if choice.plan.spans and self.store.tiers.restore(choice.match.record):
             lease = Lease.take(self.ledger, choice.match, choice.plan, choice.bounds.prefix_len)
-        self.running.append(Request(session, tokens, choice.match, lease))
+        self.running.append(Request(session, own, tokens, choice.match, choice.plan, lease))
 
     @precondition(lambda self: self.running)
     @rule(pick=st.integers(0, 9))
@@ -115,7 +118,7 @@ class Ownership(RuleBasedStateMachine):
         request = self.running[pick % len(self.running)]
         if request.lease and not request.relocated:
             request.lease.release_sources()
-            self.store.supersede(request.session, request.match)
+            supersede(self.store, request.session, request.match)
             request.relocated = True
 
     @precondition(lambda self: self.running)
@@ -127,7 +130,7 @@ class Ownership(RuleBasedStateMachine):
             return lease.release()
         start = len(tokens) // size * size
         if lease:
-            start = max(lease.plan.spans[0].target // size * size, lease.borrowed_end)
+            start = max(request.plan.spans[0].target // size * size, lease.borrowed_end)
         else:
             tokens = tokens[:start]
         own = self.ledger.adopt(math.ceil((len(tokens) - start) / size))
@@ -135,9 +138,9 @@ class Ownership(RuleBasedStateMachine):
             assert page not in self.contents
             self.contents[page] = request.session, tokens[start + index * size :][:size].tolist()
         pages = np.concatenate([lease.borrowed, own]) if lease else own
-        self.store.keep(
-            request.session, tokens, len(tokens), pages, lease=lease, match=request.match
-        )
+        lineage = lease and Lineage(request.match, request.plan, lease.prefix_len)
+        remains = Remains(len(tokens), pages=pages)
+        request.own.keep(tokens, len(tokens), remains, request.match, lineage)
         self.ledger.unpin(own)
         if lease:
             lease.release()
@@ -195,11 +198,11 @@ class Ownership(RuleBasedStateMachine):
     def check_sources(self, request):
         lease = request.lease
         spans = (
-            [] if request.relocated else spans_within(lease.plan.spans, lease.borrowed_end, 10**6)
+            [] if request.relocated else spans_within(request.plan.spans, lease.borrowed_end, 10**6)
         )
         for span in spans:
-            for source in range(max(span.source, lease.match.record.base), span.source_end):
-                index, offset = divmod(source - lease.match.record.base, self.size)
+            for source in range(max(span.source, request.match.record.base), span.source_end):
+                index, offset = divmod(source - request.match.record.base, self.size)
                 owner, tokens = self.contents[int(lease.record_pages[index])]
                 assert (owner, tokens[offset]) == (
                     request.session,

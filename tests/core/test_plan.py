@@ -5,12 +5,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from scr.choice import choose
 from scr.config import Settings
-from scr.edits.template import Template
-from scr.plan import Bounds, make_plan, resume_plan, shortest_run
-from scr.records import Record, Snapshot, compare
-from scr.slots import NO_PAGES
+from scr.naming.template import Template
+from scr.pages.ledger import NO_PAGES
+from scr.planning.plan import Bounds, shortest_run
+from scr.planning.planner import make_plan, resume_plan
+from scr.planning.select import choose
+from scr.records.match import compare
+from scr.records.record import Record, Snapshot
 from scr.spans import Span, gaps_within, reach, spans_within, total_length, without_position
 from scrbench.edits import Editor
 

@@ -9,28 +9,36 @@ from support import chats
 
 from scr.config import DEFAULT_MODEL, Settings
 from scr.diff import common_prefix
-from scr.edits.template import Template
+from scr.naming.template import Template
 from scr.replay.entry import Entry
+from scr.replay.memory import Boundless
 from scr.replay.render import Renderer
-from scr.sessions import SessionKey
-from scr.simulation import Simulation
+from scr.replay.simulation import Request, Simulation
+from scr.sessions.registry import SessionKey
 from scrbench.edits import Editor
 
 
-class World:
-    """Sessions over a radix cache that loses nothing."""
+class Lossless(Boundless):
+    """A radix cache that loses nothing, and has a hybrid's state at every token."""
 
+    exact = ()
+
+    def match(self, request):
+        return max((common_prefix(own, request.prompt[:-1]) for own in self.exact), default=0)
+
+    def insert(self, request, end):
+        self.exact += (request.tokens[:end],)
+
+
+class World:
     def __init__(self, template=None, reuse="safe", hybrid=False):
-        self.settings, self.exact = Settings(reuse=reuse), []
-        self.simulation = Simulation(self.settings, 99, hybrid, template=template)
+        self.settings = Settings(reuse=reuse)
+        self.simulation = Simulation(Lossless(self.settings, hybrid), 99, template or Template())
 
     def send(self, prompt, reply=(500, 600, 700), exact=False, **key):
-        prompt, tokens = np.array(prompt, dtype=np.int64), np.array([*prompt, *reply])
-        prefix = max((common_prefix(own, prompt[:-1]) for own in self.exact), default=0)
-        session = self.simulation.store.sessions.join(SessionKey("a", **key), 0, fresh=exact)
-        report, _ = self.simulation.turn(session, tokens, len(prompt), prefix, self.settings, exact)
-        self.exact.append(tokens[: report.spans[0].target] if report.spans else tokens)
-        return report
+        tokens = np.array([*prompt, *reply])
+        request = Request(SessionKey("a", **key), tokens, len(prompt), self.settings, exact=exact)
+        return self.simulation.serve(request)[0]
 
 
 @pytest.fixture(scope="module")
@@ -256,7 +264,7 @@ def test_a_subagent_borrows_its_parents_context_and_nothing_else():
 
 def test_exact_and_closing_end_the_subagents_too():
     world = World()
-    sessions = world.simulation.store.sessions
+    sessions = world.simulation.memory.store.sessions
 
     def family(**owner):
         return [sessions.join(SessionKey("a", agent=n, **owner), 0) for n in (None, "1", "2")]

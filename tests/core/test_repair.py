@@ -3,11 +3,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from scr import repair
 from scr.config import Settings
-from scr.plan import Bounds, make_plan, shortest_run
-from scr.records import Record, compare
-from scr.slots import NO_PAGES
+from scr.pages.ledger import NO_PAGES
+from scr.planning import repair
+from scr.planning.plan import Bounds, shortest_run
+from scr.planning.planner import make_plan
+from scr.records.match import compare
+from scr.records.record import Record
 from scr.spans import gaps_within, total_length
 from scrbench.edits import Editor
 
@@ -35,7 +37,7 @@ def chat(value, **later):
 
 
 def repaired(later, **options):
-    """The gaps between the first window and the tail."""
+    """The gaps between the first head and the tail."""
     result = plan(chat(RED, **later), chat(GREEN, **later), **options)
     gaps = gaps_within(result.spans, result.start, result.spans[-1].end)
     assert result.mention_tokens == sum(end - start for start, end in gaps)
@@ -61,7 +63,7 @@ def test_what_recurs_all_through_the_prompt_is_no_mention():
     assert repaired({f"at{place}": FIELD for place in range(200, 900, 50)}) == []
 
 
-def test_close_mentions_share_a_window_and_leave_no_stub():
+def test_close_mentions_share_a_gap_and_leave_no_stub():
     assert repaired({"at500": RED, "at510": GREEN, "at540": FIELD}) == [(500, 564)]
 
 
@@ -72,18 +74,18 @@ def test_the_budget_goes_to_the_value_first():
     assert repaired(later, mention_tokens=0) == repaired(later, max_spans=0) == []
 
 
-def test_a_window_is_sized_by_its_change_unless_it_is_set():
-    def windows(new, **options):
-        return repair.windows(match_of(TEXT, new, Settings(**options)), Settings(**options))
+def test_a_head_is_sized_by_its_change_unless_it_is_set():
+    def heads(new, **options):
+        return repair.head_lengths(match_of(TEXT, new, Settings(**options)), Settings(**options))
 
     small = [*TEXT[:100], 7, *TEXT[101:]]
-    assert (windows(small), windows(small, repair_tokens=48)) == ([26], [48])
-    assert windows(TEXT[:100] + TEXT[200:]) == [48]
-    assert windows(TEXT[4000:] + TEXT[:4000]) == [48, 48]
+    assert (heads(small), heads(small, repair_tokens=48)) == ([26], [48])
+    assert heads(TEXT[:100] + TEXT[200:]) == [48]
+    assert heads(TEXT[4000:] + TEXT[:4000]) == [48, 48]
     for count, each in ((6, 48), (16, 18), (50, 12)):
         step = len(TEXT) // count
         assert (
-            windows([t for n, t in enumerate(TEXT[: step * count]) if n % step >= 50])
+            heads([t for n, t in enumerate(TEXT[: step * count]) if n % step >= 50])
             == [each] * count
         )
 

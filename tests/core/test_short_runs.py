@@ -6,9 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from scr.config import Settings
-from scr.diff import common_prefix
-from scr.sessions import SessionKey
-from scr.simulation import Simulation
+from scr.replay.memory import Boundless
+from scr.replay.simulation import Request, Simulation
+from scr.sessions.registry import SessionKey
 
 TEXT = list(range(1000, 5000))  # No token recurs.
 FRESH = list(range(9000, 12_000))
@@ -16,11 +16,10 @@ FRESH = list(range(9000, 12_000))
 
 def second_turn(old, new, **options):
     options = Settings(reuse="all", **options)
-    simulation = Simulation(options, 16)
-    session = simulation.store.sessions.join(SessionKey("a"), 0)
-    old, new = np.array(old), np.array(new)
-    simulation.turn(session, old, len(old), 0, options)
-    return simulation.turn(session, new, len(new), common_prefix(old, new), options)
+    simulation = Simulation(Boundless(options), 16)
+    first, second = (Request(SessionKey("a"), np.array(p), len(p), options) for p in (old, new))
+    simulation.serve(first)
+    return simulation.serve(second)
 
 
 def replaced(period, removed=1, added=1):

@@ -6,14 +6,16 @@ import numpy as np
 import pytest
 
 from scr.config import Settings
-from scr.leases import Lease
-from scr.plan import Bounds, make_plan, resume_plan, shortest_run
-from scr.records import Record, compare
-from scr.sessions import SessionKey
-from scr.sliding import cut_back
-from scr.slots import NO_PAGES, PageLedger
+from scr.pages.ledger import NO_PAGES, PageLedger
+from scr.planning.plan import Bounds, shortest_run
+from scr.planning.planner import make_plan, resume_plan
+from scr.planning.sliding_window import cut_back
+from scr.records.match import compare
+from scr.records.record import Record
+from scr.sessions.lease import Lease
+from scr.sessions.registry import SessionKey
+from scr.sessions.store import Remains, SessionStore
 from scr.spans import Span, gaps_within
-from scr.store import SessionStore
 from scrbench.edits import Editor
 
 OPTIONS = Settings(min_span_tokens=4, tail_tokens=2)
@@ -95,8 +97,8 @@ def test_window_pages_stay_with_their_tokens_and_are_all_freed(size):
             contents |= dict(zip(pages.tolist(), tokens[start::size].tolist(), strict=False))
             keeper.append(own, start, pages, extra=rng.random() < 0.7)
             ledger.unpin(pages)
-            keeper.residents.evict(rng.choice([0] * 9 + [150]) // size)
-        store.keep(session, tokens.astype(np.int64), len(tokens), windows=own)
+            keeper.order.evict(rng.choice([0] * 9 + [150]) // size)
+        store.keep(session, tokens.astype(np.int64), len(tokens), Remains(len(tokens), windows=own))
         keeper.release(own)
         for record in session.records:
             for window in record.windows:

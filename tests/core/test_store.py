@@ -3,15 +3,17 @@
 import numpy as np
 import pytest
 
-from scr.choice import choose
 from scr.config import Settings
-from scr.edits.template import Template
-from scr.leases import Lease
-from scr.plan import Bounds
-from scr.sessions import SessionKey
-from scr.simulation import Simulation
-from scr.slots import PageLedger
-from scr.store import SessionStore
+from scr.naming.template import Template
+from scr.pages.ledger import PageLedger
+from scr.planning.plan import Bounds
+from scr.replay.memory import Boundless
+from scr.replay.simulation import Request, Simulation
+from scr.sessions.lease import Lease
+from scr.sessions.lineage import Lineage
+from scr.sessions.registry import SessionKey
+from scr.sessions.request import SessionRequest
+from scr.sessions.store import Remains, SessionStore
 
 
 class World:
@@ -34,20 +36,16 @@ class World:
     def send(self, prompt, name="a"):
         """Returns the record and the tokens computed."""
         session, tokens = self.join(name), np.array(prompt, dtype=np.int64)
-        self.store.expect(session, tokens)
-
-        def bounds(match):
-            return Bounds(len(tokens), 0, len(tokens) - 1, 0, 99)
-
-        choice = choose(
-            session.records.candidates(tokens, 64), tokens, bounds, self.settings, {}, Template()
-        )
+        request = SessionRequest(self.store, session, self.settings, Template())
+        request.arrive(tokens)
+        choice = request.plan(tokens, 0, lambda _: Bounds(len(tokens), 0, len(tokens) - 1, 0, 99))
         lease = Lease.take(self.ledger, choice.match, choice.plan, 0) if choice.plan.spans else None
-        if lease and choice.match.continues:
-            self.store.supersede(session, choice.match)
+        request.prefilled(lease and choice.match)
         own = self.ledger.adopt(len(tokens) - (lease.borrowed_end if lease else 0))
         pages = np.concatenate([lease.borrowed, own]) if lease else own
-        record = self.store.keep(session, tokens, len(tokens), pages, lease=lease)
+        lineage = lease and Lineage(choice.match, choice.plan, 0)
+        request.keep(tokens, len(tokens), Remains(len(tokens), pages=pages), None, lineage)
+        record = request.kept
         record.exact_len = 0
         self.ledger.unpin(own)
         if lease:
@@ -152,9 +150,9 @@ def test_sessions_expire_by_the_time_that_requests_carry():
 )
 def test_a_record_that_the_limit_on_tokens_dropped_counts_as_evicted(turns, reasons):
     settings, found = Settings(max_record_tokens=5000 if "b:" in turns else 3000), []
-    simulation = Simulation(settings, 16)
+    simulation = Simulation(Boundless(settings), 16)
     for turn, (name, number) in enumerate(each.split(":") for each in turns.split()):
         prompt = np.array(text(9, 100) if number == "title" else text(int(number), 4000)[turn:])
-        session = simulation.store.sessions.join(SessionKey(name), 0)
-        found.append(simulation.turn(session, prompt, len(prompt), 0, settings)[0].reason)
+        request = Request(SessionKey(name, cache_salt=name), prompt, len(prompt), settings)
+        found.append(simulation.serve(request)[0].reason)
     assert found == reasons

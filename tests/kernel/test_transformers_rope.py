@@ -5,7 +5,7 @@ import importlib
 import pytest
 import torch
 
-from scr.plan import MAX_MOVES
+from scr.planning.plan import MAX_MOVES
 from scr_kernels import KVLayers, Moves, Rope, TorchRelocator, TritonRelocator
 
 transformers = pytest.importorskip("transformers")

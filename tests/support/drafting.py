@@ -27,7 +27,7 @@ def the_draft_turns_as_the_target_does():
 
     def init(probe, scheduler, right=Probe.__init__):
         right(probe, scheduler)
-        target, draft = probe.pools
+        target, draft = probe.models
         draft.profile = target.profile
 
     Probe.__init__ = init

@@ -19,7 +19,12 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+from scr.naming.template import Template
+from scr.sessions.request import SessionRequest
+from scr.sessions.store import Remains
+from scr_sglang.capabilities import Capabilities
 from scr_sglang.cpu import mode
+from scr_sglang.sglang_types import PoolKind
 
 CUDA, PAGE, LENGTH, WINDOW = torch.device("cuda", 0), 4, 400, 32
 
@@ -90,8 +95,7 @@ def relocator():
 def cache_with(pool):
     """A cache with an empty tree, and `pool` beside its entries."""
     from scr.config import Settings
-    from scr.edits.template import Template
-    from scr.store import SessionStore
+    from scr.sessions.store import SessionStore
     from scr_sglang.memory.entries import Entries
     from scr_sglang.memory.states import States
     from scr_sglang.memory.windows import Windows
@@ -104,14 +108,11 @@ def cache_with(pool):
         components=defaultdict(lambda: Fields(sliding_window_size=WINDOW)),
         token_to_kv_pool_allocator=Fields(translate_loc_from_full_to_swa=torch.clone),
         cache_controller=None,
-        replays=False,
-        template=Template(),
+        capabilities=Capabilities(dict.fromkeys(PoolKind, (relocator(),)), max_moves=16),
     )
-    cache.pools = [Entries(cache, cache.store, tables["entries"])]
-    cache.pools[0].relocators, cache.pools[0].max_moves = [relocator()], 16
+    cache.pools = [Entries(cache, cache.store, tables["entries"], cache.store.pages)]
     if pool == "windows":
-        cache.pools.insert(0, Windows(cache, cache.store, tables[pool]))
-        cache.pools[0].relocate = relocator()
+        cache.pools.insert(0, Windows(cache, cache.store, tables[pool], cache.store.windows.order))
     if pool == "states":
         states = Fields(
             mamba_allocator=tables[pool].allocator,
@@ -126,10 +127,10 @@ def cache_with(pool):
 def edited_request(cache, pool):
     """A request that deletes two stretches of its session's record, admitted with its plan."""
     from scr.config import Settings
-    from scr.records import Snapshot
-    from scr.sessions import SessionKey
-    from scr_sglang.memory.turn import Turn
-    from scr_sglang.scheduler.planning import hold
+    from scr.records.record import Snapshot
+    from scr.sessions.registry import SessionKey
+    from scr_sglang.request.state import RequestState
+    from scr_sglang.scheduler.reserving import reserve
 
     session, old = cache.store.sessions.join(SessionKey("a"), 0), np.arange(LENGTH)
     pages, more = cache.pools[-1].table.adopt(on_device(LENGTH)), {}
@@ -139,7 +140,7 @@ def edited_request(cache, pool):
     if pool == "states":
         more["snapshots"] = [Snapshot("prompt", LENGTH, cache.pools[0].table.adopt(on_device(1)))]
         cache.store.states.add(more["snapshots"][0], spare=False)
-    cache.store.keep(session, old, LENGTH, pages, **more)
+    cache.store.keep(session, old, LENGTH, Remains(LENGTH, pages=pages, **more))
 
     prompt = [*old[8:200], *old[220:]]
     row = Fields(cache_protected_len=0, mamba_pool_idx=on_device(), set_evicted_seqlen=mock.Mock())
@@ -147,12 +148,13 @@ def edited_request(cache, pool):
     vars(req).update(output_ids=[], prefix_len=0, extend_end=len(prompt), host_hit_length=0)
     vars(req).update(multimodal_inputs=None, mamba_branching_seqlen=None)
     req._compute_max_prefix_len, req.needs_host_load_back = (lambda n: n - 1), bool
-    req.scr_turn = Turn(Settings(reuse="all"), session)
+    state = RequestState(SessionRequest(cache.store, session, Settings(reuse="all"), Template()))
     cache.lock = cache.unlock = lambda _: None
-    cache.reuses_images = False
     with mock.patch("scr_sglang.scheduler.planning.can_reuse", return_value=True):
-        assert len(hold(cache, req, req.scr_turn, LENGTH).plan.spans) == 2
-    req.scr_turn.chunk_admitted(req)
+        state.reservation = reserve(cache, req, state, LENGTH).reservation
+    assert len(state.reservation.plan.spans) == 2
+    state.chunk_admitted(state.reservation)
+    req.scr_state = state
     return req
 
 

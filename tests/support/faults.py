@@ -93,21 +93,19 @@ def snapshots_are_not_copied():
     States.copy = lambda *_: None
 
 
-def _load_instead(choose):
-    from scr_sglang.memory.states import States
+def the_session_names_a_wrong_state():
+    """A session called `zeroed` gets a slot that is never handed out, and `wrong` another's."""
+    from scr_sglang.memory.states import StateHold
 
-    def load(states, req, admitted):
-        req.kv.mamba_cow_src_index = choose(states, admitted)
+    def load(hold, right=StateHold.load):
+        right(hold)
+        first = hold.reservation.match.record.snapshots[:1]
+        if (name := hold.request.session.key.session_id) == "zeroed":
+            hold.req.kv.mamba_cow_src_index = torch.tensor([0])
+        elif name == "wrong" and first:
+            hold.req.kv.mamba_cow_src_index = hold.pool.table.slots(first[0].pages)
 
-    States.load = load
-
-
-def zeroed_state():
-    _load_instead(lambda *_: torch.tensor([0]))  # SGLang never hands out this slot.
-
-
-def wrong_snapshot():
-    _load_instead(lambda states, held: states.table.slots(held.match.record.snapshots[0].pages))
+    StateHold.load = load
 
 
 def poison_what_is_freed():
@@ -178,10 +176,10 @@ def poison_unowned_windows():
 
 
 def window_keys_do_not_turn():
-    from scr_sglang.scheduler.selfcheck.probe import Probe
+    from scr_sglang.scheduler.selfcheck.probe import EntryMover
 
-    move = Probe.move_windows
-    Probe.move_windows = lambda probe, sources, targets, shift=0: move(probe, sources, targets)
+    move = EntryMover.move_windows
+    EntryMover.move_windows = lambda probe, sources, targets, shift=0: move(probe, sources, targets)
 
 
 def attention_reads_past_the_window():

@@ -10,7 +10,7 @@ import numpy as np
 from transformers import AutoTokenizer, MistralCommonBackend, PreTrainedTokenizerFast
 
 from scr.config import DEFAULT_MODEL
-from scr.edits.template import Outline
+from scr.naming.template import Outline
 from scr_sglang.cpu import mode
 
 TEXTS = {"system": "Be kind.", "user": "Who are you?", "assistant": "A model."}

@@ -33,14 +33,25 @@ def describe():
     from sglang.srt.entrypoints import http_server
     from sglang.srt.server_args import ServerArgs
 
-    from scr_sglang import compat, hooks
+    from scr_sglang import hooks, releases
     from scr_sglang.cpu import attention
-    from scr_sglang.memory import cache, eviction
+    from scr_sglang.memory import cache, eviction, rows
+    from scr_sglang.sglang_types import PoolKind
     from scr_sglang.support.flags import GUARDED, HARMLESS
 
-    tables = hooks.table, hooks.mla_table, hooks.window_table, hooks.draft_table
+    tables = (
+        hooks.table,
+        hooks.mla_table,
+        lambda: hooks.pool_table(PoolKind.WINDOWS),
+        hooks.draft_table,
+    )
     names = [hook.target for table in tables for hook in table()]
-    for subclass in (cache.ScrCache, eviction.SharedEviction, attention.CpuAttention):
+    for subclass in (
+        cache.ScrCache,
+        rows.SessionRows,
+        eviction.SharedEviction,
+        attention.CpuAttention,
+    ):
         base = next(c for c in subclass.__mro__ if c.__module__.startswith("sglang."))
         methods = [name for name, value in vars(subclass).items() if inspect.isfunction(value)]
         names += [f"{base.__module__}.{base.__name__}.{m}" for m in methods if hasattr(base, m)]
@@ -53,7 +64,7 @@ def describe():
     }
     return {
         "posts": sorted(endpoint.__name__ for endpoint in endpoints),
-        "version": compat.VERSION,
+        "version": releases.VERSION,
         "signatures": signatures,
         "guarded": sorted(GUARDED.keys() & set(flags)),
         "unclassified": sorted(set(flags) - GUARDED.keys() - HARMLESS),

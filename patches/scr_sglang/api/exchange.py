@@ -4,8 +4,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
-from scr.clients import Name, Owner
 from scr.config import Options
+from scr.identity.clients import Name, Owner
 from scr_sglang.api.routes import Style
 
 

@@ -1,27 +1,34 @@
 """Whose request it is and what it asks for: read in this one place, for every route."""
 
 import secrets
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Hashable, Mapping
 from typing import Any
 
 import orjson
+from cachetools import LRUCache
 from fastapi import HTTPException
 
-from scr import clients
-from scr.clients import Name, digest
 from scr.config import InvalidInputError, Options, Settings
-from scr.recent import Recent
+from scr.identity import clients
+from scr.identity.clients import Name, digest
+from scr.identity.inference import MAX_IDS
 from scr_sglang.api.exchange import Exchange, current
 from scr_sglang.api.routes import Style, closes_a_session, style_of
 from scr_sglang.ticket import closing_id
 
 OPTIONS_HEADER, SALT_HEADER = "X-SCR-Options", "X-SCR-Cache-Salt"
-SETTINGS = Settings.from_env()
+SETTINGS = Settings.load()
 
 _TAKE_LISTS = (Style.NATIVE, Style.VERTEX, Style.COMPLETIONS)  # A salt for each prompt.
-_responses: Recent[Name] = Recent()  # Their sessions, by the API key and the response's id.
-_calls: Recent[int] = Recent()  # Their conversations, by the scope and the call's id.
-_openings: Recent[set[str]] = Recent()  # By `prompt_cache_key`: up to two first messages.
+_responses: LRUCache[Hashable, Name] = LRUCache(
+    MAX_IDS
+)  # Their sessions, by the API key and the response's id.
+_calls: LRUCache[Hashable, int] = LRUCache(
+    MAX_IDS
+)  # Their conversations, by the scope and the call's id.
+_openings: LRUCache[Hashable, set[str]] = LRUCache(
+    MAX_IDS
+)  # By `prompt_cache_key`: up to two first messages.
 
 
 async def read_body(original: Callable[..., Awaitable[Any]], request: Any) -> Any:
@@ -52,10 +59,10 @@ def responded(exchange: Exchange, document: Any) -> None:
     """Note the ids in a response or an event by which a later request may continue this one."""
     if exchange.conversation is not None:
         for call in clients.call_ids(document):
-            _calls.add((exchange.scope, call), exchange.conversation)
+            _calls.setdefault((exchange.scope, call), exchange.conversation)
     if exchange.style is Style.RESPONSES and exchange.name is not None:
         response = document.get("response", document).get("id")
-        _responses.add((exchange.owner.api_key, digest(response)), exchange.name)
+        _responses.setdefault((exchange.owner.api_key, digest(response)), exchange.name)
 
 
 def _identify(
@@ -93,7 +100,7 @@ def _names_one_chat(scope: str, body: dict[str, Any]) -> bool:
     if body.get("prompt_cache_key") is None or not isinstance(messages, list):
         return False
     said = [m for m in messages if isinstance(m, dict) and m.get("role") in ("user", "assistant")]
-    seen = _openings.add(scope, set())
+    seen = _openings.setdefault(scope, set())
     if len(seen) < 2:
         seen.add("again" if seen and len(said) < 2 else digest(said[:1]))
     return len(seen) < 2

@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any
 
-from scr import clients
+from scr.identity import clients
 from scr.report import Reason, Report
 from scr_sglang.api.exchange import Exchange, PromptReport, current
 from scr_sglang.api.identity import SETTINGS

@@ -10,7 +10,7 @@ from typing import Any
 
 from scr_sglang.forward.run import current, running
 from scr_sglang.memory.pages import upload
-from scr_sglang.seams import Runner
+from scr_sglang.sglang_types import Runner
 
 
 def draft_runner(scheduler: Any) -> Runner | None:

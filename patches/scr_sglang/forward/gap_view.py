@@ -18,10 +18,10 @@ from sglang.srt.model_executor.runner_backend_utils.breakable_cuda_graph.context
 )
 
 from scr.spans import Gap
-from scr_sglang import compat
 from scr_sglang.forward.run import current
 from scr_sglang.memory.pages import upload
-from scr_sglang.seams import Runner
+from scr_sglang.releases import release
+from scr_sglang.sglang_types import Runner
 
 MAX_EXTRA_GAPS = 256  # Per batch, beyond one for each request.
 
@@ -58,7 +58,7 @@ def init_forward_metadata(original: Callable[..., Any], backend: Any, forward_ba
         return original(backend, forward_batch)
     fields = _gap_fields(forward_batch, running.splice.gaps)
     view = _laid_over(forward_batch, fields)
-    running.gap_fields.update(fields, **compat.rebind_indices(running.runner, view))
+    running.gap_fields.update(fields, **release.rebind_indices(running.runner, view))
     with _attending_to_the_pool(backend, running.runner):
         return original(backend, view)
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from scr_sglang.forward.run import current
-from scr_sglang.seams import Runner
+from scr_sglang.sglang_types import Runner
 
 
 def fit_gaps(model_runner: Runner) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 
 from scr_sglang.forward.splice import Splice
 from scr_sglang.memory.pages import upload
-from scr_sglang.seams import Runner
+from scr_sglang.sglang_types import Runner
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from scr.spans import Gap
-from scr_sglang.memory.component import Transfer
+from scr_sglang.memory.transfers import Transfer
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,70 +1,45 @@
-"""What sessions do with one of SGLang's pools. The cache calls each component in turn."""
+"""A component is one of SGLang's pools, as sessions use it. Each request has a `Hold` in it."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar, cast
 
-from scr.plan import Bounds
-from scr.records import Match, Snapshot, Window
-from scr.residents import Residents
-from scr.sessions import SessionKey
-from scr.slots import NO_PAGES, Pages
+from scr.pages.eviction import EvictionOrder
+from scr.planning.plan import Bounds
+from scr.records.match import Match
+from scr.sessions.registry import SessionKey
+from scr.sessions.request import SessionRequest
+from scr.sessions.store import SessionStore
 from scr.spans import NOWHERE, Span
-from scr.store import SessionStore
-from scr_sglang import compat
 from scr_sglang.memory.pages import PageTable
+from scr_sglang.memory.transfers import Transfers
 from scr_sglang.memory.tree import NodeUses
-from scr_sglang.memory.turn import Admitted, Turn
-from scr_sglang.seams import Adder, Node, Req
+from scr_sglang.releases import release
+from scr_sglang.request.reservation import Hold, Reservation
+from scr_sglang.sglang_types import Adder, Node, PoolKind, Req
 
 if TYPE_CHECKING:
     import torch
 
-    from scr_sglang.seams import RadixCache
+    from scr_sglang.sglang_types import RadixCache
 
-Transfer = Callable[[], None]  # Moves entries or states on the current stream, without waiting.
+H = TypeVar("H", bound=Hold)
 
 
 @dataclass(frozen=True, slots=True)
 class Chunk:
-    """A row of a prefill batch."""
+    """A chunk is the row of a prefill batch that belongs to a request with a session."""
 
-    req: Req
-    turn: Turn
-    admitted: Admitted
+    reservation: Reservation
     spans: Sequence[Span]  # Those of its plan that lie in this chunk.
     targets: Sequence[torch.Tensor]  # Their slots.
 
-    @property
-    def turns(self) -> list[int]:
-        """By how many positions each span's keys turn."""
-        match = self.admitted.match
-        return [match.turn(span) for span in self.spans] if match else []
-
-
-@dataclass(slots=True)
-class Transfers:
-    before: list[Transfer] = field(default_factory=list)  # The forward pass.
-    after: list[Transfer] = field(default_factory=list)
-
-
-@dataclass(slots=True)
-class Remains:
-    """What a released row leaves to its record."""
-
-    length: int  # Tokens.
-    private: bool  # Whether the entries that the tree has not taken are wanted.
-    spare: bool = False  # Stock would not have kept them.
-    pages: Pages = field(default_factory=lambda: NO_PAGES)
-    snapshots: list[Snapshot] = field(default_factory=list)
-    windows: Sequence[Window] = ()
-
 
 class Tier(Protocol):
-    """A pool's part of host memory; see `host`."""
+    """This is a pool's part of host memory, which `host.py` implements."""
 
     table: PageTable
 
@@ -73,93 +48,96 @@ class Tier(Protocol):
     def tree_age(self) -> int: ...
 
 
-class Component(ABC):
-    """In the order of a request's life. Only requests with a session come here."""
+class Component(ABC, Generic[H]):
+    """Amounts are in SGLang's unit for the pool: tokens, or states."""
 
-    kind: int  # The number of SGLang's `ComponentType` for the pool.
-    unit: int  # SGLang counts this many for each of the ledger's pages.
-    residents: Residents[Any]
-    table: PageTable
+    kind: PoolKind
+    recurrent = False  # If so, a row is of use only up to a place where its state was taken.
     host: Tier | None = None
 
-    def __init__(self, tree: RadixCache, store: SessionStore) -> None:
-        self.tree, self.store = tree, store
-        self.uses = NodeUses(store.clock, least=int(self.kind == compat.STATES))
+    def __init__(
+        self, tree: RadixCache, store: SessionStore, table: PageTable, order: EvictionOrder[Any]
+    ) -> None:
+        self.tree, self.store, self.table, self.order = tree, store, table, order
+        self.unit = table.page_size  # The amount in each of the ledger's pages.
+        self.uses = NodeUses(store.clock, least=int(self.recurrent))
 
-    def available(self) -> int:
-        return int(self.table.allocator.available_size())
+    def start(self, scheduler: Any) -> None:
+        """Adapt to the scheduler's final settings, or refuse them."""
+        return
 
-    def evict(self, amount: int, before: float = float("inf")) -> int:
-        """`Residents.evict`, as SGLang counts."""
-        return self.unit * self.residents.evict(-(-amount // self.unit), before=before)
-
-    def allocate(self, pages: int) -> torch.Tensor | None:
-        """Slots for so many pages, evicting if need be."""
-        wanted = pages * self.unit
-        if (free := self.available()) < wanted:
-            self.tree.evict_for_alloc(compat.room_for(self.kind, wanted, free))
-        slots: torch.Tensor | None = self.table.allocator.alloc(wanted)
-        return slots
+    # Planning and admission.
 
     @abstractmethod
     def supply(self, bounds: Bounds, match: Match, owner: SessionKey) -> Bounds:
-        """`bounds`, with what this pool has of the match's record, in either tier."""
+        """Return `bounds` with what this pool has of the match's record, in either tier."""
 
     @abstractmethod
-    def pin(self, req: Req, admitted: Admitted, owner: SessionKey) -> bool:
-        """Hold what a plan with spans reads on the device, until `unpin`.
-
-        False if there is no room for what must come back from the host.
-        """
-
-    @abstractmethod
-    def unpin(self, admitted: Admitted) -> None:
-        """Its transfers are staged, or it will not run. This may be called again."""
+    def hold(self, reservation: Reservation, request: SessionRequest) -> H:
+        """Return a new, empty hold."""
 
     def overdrawn(self) -> bool:
-        """Whether so much is pinned that the last plan must wait for the next batch."""
+        """Return whether so much is pinned that the last plan must wait for the next batch."""
         return False
 
-    def pauses(self, admitted: Admitted) -> Sequence[int]:
-        """The positions at which a chunk of the request must end."""
-        return ()
-
     def room(self, adder: Adder, req: Req) -> int:
-        """How many positions the request's next chunk may have, spans included."""
+        """Return how many positions the request's next chunk may have, spans included."""
         return NOWHERE
 
     def fits_in_chunks(self, adder: Adder, req: Req) -> bool:
-        """Whether what it has pinned leaves room for all that stays between its chunks."""
+        """Return whether the request's pins leave room for all that stays between its chunks."""
         return True
 
-    def chunk_admitted(self, req: Req, admitted: Admitted) -> None:
-        """`[req.prefix_len, req.extend_end)` is in the next batch."""
-        return
+    # The forward pass, and the tree.
 
     @abstractmethod
     def stage(self, chunks: Sequence[Chunk], transfers: Transfers) -> None:
         """Add what must happen around the batch's forward pass."""
 
-    def may_checkpoint(self, req: Req, admitted: Admitted | None) -> bool:
-        """Whether the exact start of any request's row can enter the tree now."""
-        return True
-
-    def ending(self, req: Req, turn: Turn, admitted: Admitted) -> None:
-        """The row is being released, and the tree is about to take its part."""
+    def before_checkpoint(self, req: Req) -> None:
+        """Prepare any request, with a session or not, for its row to enter the tree."""
         return
 
-    @abstractmethod
-    def keep(self, req: Req, turn: Turn, admitted: Admitted, remains: Remains) -> None:
-        """Take over from the row what the record needs."""
-
-    def released(self, admitted: Admitted) -> None:
-        """Free what no record has taken."""
-        return
+    # Eviction and accounting.
 
     @abstractmethod
     def tree_size(self) -> int:
-        """What the tree has on the device, as SGLang counts."""
+        """Return the amount that the tree has on the device."""
+
+    def tree_age(self, leaf: Node | None) -> int:
+        """Return the last use of what the tree would evict next: `leaf`, if that is known yet."""
+        return self.uses.oldest(self.tree_size())
 
     @abstractmethod
-    def tree_age(self, leaf: Node | None) -> int:
-        """The last use of what the tree would evict next: `leaf`, if that is known yet."""
+    def usage(self) -> dict[str, int]:
+        """Return what sessions hold, by the names in `/server_info`."""
+
+    @property
+    def idle(self) -> int:
+        return self.table.ledger.idle * self.unit
+
+    @property
+    def pinned(self) -> int:
+        return self.table.ledger.pinned * self.unit
+
+    @property
+    def parked(self) -> int:
+        return self.host.table.ledger.idle * self.unit if self.host else 0
+
+    def available(self) -> int:
+        return int(self.table.allocator.available_size())
+
+    def evict(self, amount: int, before: float = float("inf")) -> int:
+        """Free up to `amount` of the spare and of what was last used `before`. Return how much."""
+        return self.unit * self.order.evict(-(-amount // self.unit), before=before)
+
+    def allocate(self, pages: int) -> torch.Tensor | None:
+        """Return slots for so many pages, evicting if need be."""
+        wanted = pages * self.unit
+        if (free := self.available()) < wanted:
+            self.tree.evict_for_alloc(release.room_for(self.kind, wanted, free))
+        slots: torch.Tensor | None = self.table.allocator.alloc(wanted)
+        return slots
+
+    def hold_in(self, reservation: Reservation) -> H:
+        return cast(H, reservation.holds[self.kind])

@@ -1,6 +1,6 @@
-"""The pool of KV entries.
+"""This component is the pool of KV entries.
 
-A request's row of slots, from admission to release:
+From admission to release, a request's row of slots has three parts:
 
     [0, prefix_len)                     the tree's, locked
     [prefix_len, borrowed_end)          a record's, pinned; SGLang takes them for the tree's
@@ -9,49 +9,31 @@ A request's row of slots, from admission to release:
 Its own slots before the first span are exact and may enter the tree. The others become a record.
 """
 
-from __future__ import annotations
-
 import dataclasses
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
 
-from scr.leases import Lease
-from scr.plan import Bounds
-from scr.records import Match
-from scr.sessions import SessionKey
-from scr.slots import Pages
+from scr.pages.ledger import Pages
+from scr.planning.plan import Bounds
+from scr.records.match import Match
+from scr.records.record import Record
+from scr.sessions.lease import Lease
+from scr.sessions.registry import SessionKey
+from scr.sessions.request import SessionRequest
+from scr.sessions.store import Remains
 from scr.spans import Span
-from scr.store import SessionStore
-from scr_kernels import Moves
-from scr_sglang import compat
-from scr_sglang.memory.component import Chunk, Component, Remains, Transfer, Transfers
-from scr_sglang.memory.pages import PageTable, using
+from scr_sglang.memory.component import Chunk, Component
+from scr_sglang.memory.transfers import Transfers
 from scr_sglang.memory.tree import find_anywhere, find_entries, load, lookahead
-from scr_sglang.memory.turn import Admitted, Turn
-from scr_sglang.seams import Node, Req
-
-if TYPE_CHECKING:
-    from scr_sglang.seams import RadixCache
+from scr_sglang.request.reservation import Hold, Reservation
+from scr_sglang.sglang_types import Node, PoolKind, Req
 
 
-class Entries(Component):
-    kind = compat.ENTRIES
-    # Set by the self-check, once the model has proved them.
-    relocators: Sequence[Callable[[Moves], None]]  # The target's, and a draft's.
-    max_moves: int
-
-    def __init__(self, tree: RadixCache, store: SessionStore, table: PageTable) -> None:
-        super().__init__(tree, store)
-        self.table, self.residents, self.unit = table, store.pages, table.page_size
-        self._in_tree: dict[Admitted, tuple[Any, torch.Tensor]] = {}  # A lock, and its slots.
-
-    def relocate(self, moves: Moves) -> None:
-        for relocator in self.relocators:
-            relocator(moves)
+class Entries(Component["EntryHold"]):
+    kind = PoolKind.ENTRIES
 
     def supply(self, bounds: Bounds, match: Match, owner: SessionKey) -> Bounds:
         record = match.record
@@ -61,66 +43,23 @@ class Entries(Component):
             tree_len, _ = find_anywhere(self.tree, record, owner)
         else:  # The request's own look-up tells as much as matters.
             tree_len = record.base if whole else bounds.prefix_len
-        return dataclasses.replace(bounds, tree_len=tree_len, max_moves=self.max_moves)
+        return dataclasses.replace(bounds, tree_len=tree_len)
 
-    def pin(self, req: Req, admitted: Admitted, owner: SessionKey) -> bool:
-        assert admitted.match is not None
-        record, plan, tree = admitted.match.record, admitted.plan, self.tree
-        if ends := [span.source_end for span in plan.spans if span.source < record.base]:
-            end = min(_ceil(max(ends), self.unit), record.base)
-            length, node = find_entries(tree, record, end, owner)
-            if length < end and load(tree, find_anywhere(tree, record, owner)[1]):
-                length, node = find_entries(tree, record, end, owner)
-            if length < end:
-                return False
-            others = [kind for kind in tree.components if kind != ComponentType.FULL]
-            lock = tree.lock(node, skip_lock_components=others)
-            self._in_tree[admitted] = lock, tree.path_device_indices(node)
-        end = max(span.source_end for span in plan.spans)
-        if record.on_device < end and not (self.store.restore(record) and record.on_device >= end):
-            return False
-        lease = Lease.take(self.table.ledger, admitted.match, plan, req.prefix_len, admitted.window)
-        if lease.prefix_len > req.prefix_len:
-            _, req.last_node = find_entries(tree, record, lease.prefix_len, owner)
-        admitted.lease = lease
-        req.prefix_len = req.kv.cache_protected_len = lease.borrowed_end
-        return True
-
-    def unpin(self, admitted: Admitted) -> None:
-        if admitted.lease is not None:
-            admitted.lease.release_sources()
-        if admitted in self._in_tree:
-            self.tree.unlock(self._in_tree.pop(admitted)[0])
-
-    def pins_sources(self, admitted: Admitted) -> bool:
-        return admitted in self._in_tree or bool(admitted.lease and len(admitted.lease.sources))
+    def hold(self, reservation: Reservation, request: SessionRequest) -> "EntryHold":
+        return EntryHold(self, reservation, request)
 
     def stage(self, chunks: Sequence[Chunk], transfers: Transfers) -> None:
-        if spans := [span for chunk in chunks for span in chunk.spans]:
-            sources = [
-                p for c in chunks for span in c.spans for p in self._sources(c.admitted, span)
-            ]
-            targets = [slots for chunk in chunks for slots in chunk.targets]
-            turns = [turn for chunk in chunks for turn in chunk.turns]
-            transfers.before.append(self.transfer(spans, turns, sources, targets))
-
-    def transfer(
-        self,
-        spans: Sequence[Span],
-        turns: list[int],
-        sources: list[torch.Tensor],
-        targets: list[torch.Tensor],
-    ) -> Transfer:
-        """One launch for all spans."""
-        slots = [torch.cat(parts).to(torch.int64) for parts in (sources, targets)]
-        lengths = [span.length for span in spans]
-        return using(partial(self.relocate, Moves(slots[0], slots[1], lengths, turns)), *slots)
-
-    def keep(self, req: Req, turn: Turn, admitted: Admitted, remains: Remains) -> None:
-        if not remains.private:
-            remains.length = req.kv.cache_protected_len
-            return
-        remains.pages = self.adopt(req, remains.length)
+        spans = [
+            (self.hold_in(chunk.reservation), span) for chunk in chunks for span in chunk.spans
+        ]
+        if spans:
+            transfers.relocate(
+                self.kind,
+                [slots for hold, span in spans for slots in hold.sources(span)],
+                [slots for chunk in chunks for slots in chunk.targets],
+                [span.length for _, span in spans],
+                [hold.match.rotation(span) for hold, span in spans],
+            )
 
     def adopt(self, req: Req, end: int) -> Pages:
         """Take the row's own pages up to `end` from SGLang. They start pinned."""
@@ -130,10 +69,6 @@ class Entries(Component):
         kv.cache_protected_len += len(pages) * self.unit
         return pages
 
-    def released(self, admitted: Admitted) -> None:
-        if admitted.lease is not None:
-            admitted.lease.release()
-
     def tree_size(self) -> int:
         core = self.tree.tree_core
         return int(core.full_evictable_size() + core.full_protected_size())
@@ -141,17 +76,87 @@ class Entries(Component):
     def tree_age(self, leaf: Node | None) -> int:
         return 0 if leaf is None else self.uses.of(leaf)
 
-    def _sources(self, admitted: Admitted, span: Span) -> list[torch.Tensor]:
-        assert admitted.lease is not None
-        base, size, parts = admitted.lease.match.record.base, self.unit, []
+    def usage(self) -> dict[str, int]:
+        return {"idle_slots": self.idle, "pinned_slots": self.pinned, "parked_slots": self.parked}
+
+
+class EntryHold(Hold):
+    """It pins the source record's pages by a lease, and locks its part in the tree."""
+
+    match: Match  # From `pin` on.
+
+    def __init__(self, pool: Entries, reservation: Reservation, request: SessionRequest) -> None:
+        super().__init__(reservation, request)
+        self._pool, self._last_node = pool, self.req.last_node
+        self._in_tree: tuple[Any, torch.Tensor] | None = None  # A lock, and its slots.
+
+    def pin(self, match: Match) -> bool:
+        self.match, record, plan, req = match, match.record, self.reservation.plan, self.req
+        pool, owner = self._pool, self.request.session.key
+        ends = [span.source_end for span in plan.spans if span.source < record.base]
+        if ends and not self._lock(
+            record, min(-(-max(ends) // pool.unit) * pool.unit, record.base)
+        ):
+            return False
+        end = max(span.source_end for span in plan.spans)
+        if record.on_device < end and not (
+            pool.store.tiers.restore(record) and record.on_device >= end
+        ):
+            return False
+        lease = Lease.take(pool.table.ledger, match, plan, req.prefix_len, self.reservation.window)
+        if lease.prefix_len > req.prefix_len:
+            _, req.last_node = find_entries(pool.tree, record, lease.prefix_len, owner)
+        self.reservation.lease = lease
+        req.prefix_len = req.kv.cache_protected_len = lease.borrowed_end
+        return True
+
+    @property
+    def frees_soon(self) -> bool:
+        lease = self.reservation.lease
+        return self._in_tree is not None or bool(lease and len(lease.sources))
+
+    def cancel(self) -> None:
+        if self.reservation.spliced:
+            self.req.prefix_len = self.req.kv.cache_protected_len = self.reservation.prefix_len
+            self.req.last_node = self._last_node
+
+    def sources(self, span: Span) -> Iterator[torch.Tensor]:
+        """Yield the slots from which the span is copied: the tree's, and then the record's."""
+        base, size, lease = self.match.record.base, self._pool.unit, self.reservation.lease
         if span.source < base:
-            parts.append(self._in_tree[admitted][1][span.source : min(span.source_end, base)])
+            assert self._in_tree is not None
+            yield self._in_tree[1][span.source : min(span.source_end, base)]
         if span.source_end > base:
+            assert lease is not None
             start, end = max(span.source - base, 0), span.source_end - base
-            slots = self.table.slots(admitted.lease.record_pages[start // size : -(-end // size)])
-            parts.append(slots[start % size :][: end - start])
-        return parts
+            slots = self._pool.table.slots(lease.record_pages[start // size : -(-end // size)])
+            yield slots[start % size :][: end - start]
 
+    def unpin(self) -> None:
+        if self.reservation.lease:
+            self.reservation.lease.release_sources()
+        if self._in_tree is not None:
+            self._pool.tree.unlock(self._in_tree[0])
+            self._in_tree = None
 
-def _ceil(tokens: int, size: int) -> int:
-    return -(-tokens // size) * size
+    def keep(self, remains: Remains) -> None:
+        if remains.private:
+            remains.pages = self._pool.adopt(self.req, remains.length)
+        else:
+            remains.length = self.req.kv.cache_protected_len
+
+    def close(self) -> None:
+        if self.reservation.lease:
+            self.reservation.lease.release()
+
+    def _lock(self, record: Record, end: int) -> bool:
+        """Lock the record's first tokens in the tree, and return whether the device has them."""
+        tree, owner = self._pool.tree, self.request.session.key
+        length, node = find_entries(tree, record, end, owner)
+        if length < end and load(tree, find_anywhere(tree, record, owner)[1]):
+            length, node = find_entries(tree, record, end, owner)
+        if length < end:
+            return False
+        others = [kind for kind in tree.components if kind != ComponentType.FULL]
+        self._in_tree = tree.lock(node, skip_lock_components=others), tree.path_device_indices(node)
+        return True

@@ -1,17 +1,19 @@
-"""SGLang's radix cache, evicting its nodes and the sessions' records in one order of use."""
+"""Evict the radix tree's nodes and the sessions' records in one order of use."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
 
-from scr_sglang import compat
 from scr_sglang.memory.component import Component
-from scr_sglang.seams import Node
+from scr_sglang.releases import release
+from scr_sglang.releases.base import Amounts
+from scr_sglang.sglang_types import Node, PoolKind
 
 if TYPE_CHECKING:
-    from scr_sglang.seams import RadixCache
+    from scr_sglang.sglang_types import RadixCache
 else:
     from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache as RadixCache
 
@@ -19,8 +21,11 @@ else:
 class SharedEviction(RadixCache):
     """SGLang counts a session's idle pages as evictable, so no request ever waits for them."""
 
-    pools: Sequence[Component]
-    _short: dict[Any, int]  # During an eviction: what each pool lacks, by its kind.
+    pools: Sequence[Component[Any]]
+    _short: Amounts = MappingProxyType({})  # During an eviction: what each pool lacks.
+
+    def usage_changed(self) -> None:
+        """Take note that sessions may hold more or less than before."""
 
     def match_prefix(self, params: Any) -> Any:
         return self._used(super().match_prefix(params), [0] * len(self.pools))
@@ -31,19 +36,19 @@ class SharedEviction(RadixCache):
         return self._used(result, added)
 
     def evictable_size(self) -> int:
-        return super().evictable_size() + self._idle(compat.ENTRIES)
+        return super().evictable_size() + self._idle(PoolKind.ENTRIES)
 
     def full_evictable_size(self) -> int:
-        return super().full_evictable_size() + self._idle(compat.ENTRIES)
+        return super().full_evictable_size() + self._idle(PoolKind.ENTRIES)
 
     def mamba_evictable_size(self, *args: Any, **kwargs: Any) -> int:
-        return super().mamba_evictable_size(*args, **kwargs) + self._idle(compat.STATES)
+        return super().mamba_evictable_size(*args, **kwargs) + self._idle(PoolKind.STATES)
 
     def swa_evictable_size(self) -> int:
-        return super().swa_evictable_size() + self._idle(compat.WINDOWS)
+        return super().swa_evictable_size() + self._idle(PoolKind.WINDOWS)
 
     def window_evictable_size(self, sub_pool: str) -> int:
-        return super().window_evictable_size(sub_pool) + self._idle(compat.WINDOWS)
+        return super().window_evictable_size(sub_pool) + self._idle(PoolKind.WINDOWS)
 
     def evict(self, params: Any) -> Any:
         return self._evict_around(super().evict, params)
@@ -61,29 +66,30 @@ class SharedEviction(RadixCache):
         return freed + host.evict(num_tokens - freed)
 
     def _evict_around(self, evict_tree: Callable[[Any], Any], request: Any) -> Any:
-        """The spare; then the tree, with the records that are older; then the other records."""
+        """Evict the spare, then the tree with the records that are older, then other records."""
         if self._short:  # One of SGLang's two methods has called the other.
             return evict_tree(request)
         pools = self.pools
-        short = compat.shortfall(request, {pool.kind: pool.available() for pool in pools})
+        short = release.shortfall(request, {pool.kind: pool.available() for pool in pools})
         spare = {pool.kind: pool.evict(short[pool.kind], before=0) for pool in pools}
         self._short = {kind: short[kind] - spare[kind] for kind in spare}
         sizes = [pool.tree_size() for pool in pools]
         try:
-            result = evict_tree(compat.after_freeing(request, spare))
+            result = evict_tree(release.after_freeing(request, spare))
         finally:
             self._short = {}
         for pool, size in zip(pools, sizes, strict=True):
             if pool.host:
                 pool.host.tree_left_device(size - pool.tree_size())
-            freed = compat.add_evicted(result, pool.kind, spare[pool.kind])
-            compat.add_evicted(result, pool.kind, pool.evict(short[pool.kind] - freed))
+            freed = release.add_evicted(result, pool.kind, spare[pool.kind])
+            release.add_evicted(result, pool.kind, pool.evict(short[pool.kind] - freed))
+        self.usage_changed()
         return result
 
     def _evict_device_next_node(
         self, kind: Any, tracker: dict[Any, int]
     ) -> tuple[Node | None, bool]:
-        """A step of the tree's walk. The tree evicts a state at once, but only names a leaf."""
+        """Take a step of the tree's walk, which evicts a state at once but only names a leaf."""
         (pool,) = (pool for pool in self.pools if pool.kind == int(kind))
 
         def older_records_suffice(leaf: Node | None) -> bool:
@@ -96,7 +102,7 @@ class SharedEviction(RadixCache):
             return None, False
         leaf, progressed = super()._evict_device_next_node(kind, tracker)
         if leaf is not None:
-            if pool.kind == compat.ENTRIES and older_records_suffice(leaf):
+            if pool.kind == PoolKind.ENTRIES and older_records_suffice(leaf):
                 return None, False
             for each in self.pools:
                 each.uses.evicted(leaf)
@@ -109,6 +115,5 @@ class SharedEviction(RadixCache):
                 pool.uses.used(node, amount)
         return result
 
-    def _idle(self, kind: Any) -> int:
-        pools = self.pools
-        return sum(pool.residents.ledger.idle * pool.unit for pool in pools if pool.kind == kind)
+    def _idle(self, kind: PoolKind) -> int:
+        return sum(pool.idle for pool in self.pools if pool.kind == kind)

@@ -1,4 +1,4 @@
-"""A pool's tier in HiCache's host memory, where sessions park in slots of their own.
+"""Give a pool a tier in HiCache's host memory, where sessions park in slots of their own.
 
 Every copy is waited for, so all ranks agree on when it is done, and none outlives its slots.
 """
@@ -15,23 +15,27 @@ from sglang.srt.mem_cache.hicache_storage import PoolName, PoolTransfer
 from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
 from sglang.srt.mem_cache.unified_cache.components import CacheTransferPhase
 
-from scr.parking import Parking
-from scr.slots import Pages
-from scr_sglang import compat
+from scr.pages.host import Parking
+from scr.pages.ledger import Pages
 from scr_sglang.memory.pages import PageTable
+from scr_sglang.sglang_types import PoolKind
 
 if TYPE_CHECKING:
     from scr_sglang.memory.component import Component
 
-_NAMES = {compat.ENTRIES: PoolName.KV, compat.WINDOWS: PoolName.SWA, compat.STATES: PoolName.MAMBA}
+_NAMES = {
+    PoolKind.ENTRIES: PoolName.KV,
+    PoolKind.WINDOWS: PoolName.SWA,
+    PoolKind.STATES: PoolName.MAMBA,
+}
 
 
 class HostTier:
-    def __init__(self, pool: Component) -> None:
+    def __init__(self, pool: Component[Any]) -> None:
         self._pool, self._tree, self._name = pool, pool.tree, _NAMES[pool.kind]
         self._memory = pool.tree.host_pool_group.get_pool(self._name)
         self.table = PageTable(self._memory, pool.unit, self._memory.free)
-        self.parking: Parking[Any] = pool.store.add_host(pool.residents, self.table.ledger, self)
+        self.parking: Parking[Any] = pool.store.tiers.add_host(pool.order, self.table.ledger, self)
         self._arrivals: deque[tuple[int, int]] = deque()  # Of the tree's nodes: when, how much.
         self._arrived = 0
 
@@ -77,8 +81,9 @@ class HostTier:
             self.tree_age()  # Which bounds the list.
 
     def tree_age(self) -> int:
-        """When the oldest that the tree has here arrived. It keeps the latest that fit its share.
+        """Return when the oldest that the tree has here arrived.
 
+        The tree keeps the latest that fit its share.
         The device evicts in the order of use, so this is the order of use too.
         """
         ledger = self.table.ledger
@@ -91,7 +96,7 @@ class HostTier:
         return self._arrivals[0][0] if self._arrivals else 0
 
     def _operation(self, host: torch.Tensor, pages: Pages) -> Any:
-        """With all that shares the pool's slot numbers, such as a draft's entries."""
+        """Return the copy, with all that shares the pool's slot numbers, such as a draft's."""
         where = {"host_indices": host, "device_indices": self._pool.table.slots(pages)}
         entries, others = PoolTransfer(name=self._name, **where), []
         if self._name != PoolName.KV:

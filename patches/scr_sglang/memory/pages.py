@@ -1,4 +1,4 @@
-"""The device side of the page ledger: where in SGLang's pool each session page is."""
+"""A page table knows where in SGLang's pool each of the ledger's pages is."""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from scr.slots import PageLedger, Pages
+from scr.pages.ledger import PageLedger, Pages
 
 
 def upload(values: NDArray[Any], device: torch.device | str) -> torch.Tensor:
@@ -17,18 +17,6 @@ def upload(values: NDArray[Any], device: torch.device | str) -> torch.Tensor:
     if torch.device(device).type == "cpu":
         return host
     return host.pin_memory().to(device, non_blocking=True)
-
-
-def using(work: Callable[[], None], *slots: torch.Tensor) -> Callable[[], None]:
-    """`work`, for the forward stream. `slots` were allocated on the scheduler's."""
-
-    def transfer() -> None:
-        work()
-        for tensor in slots:
-            if tensor.is_cuda:
-                tensor.record_stream(torch.cuda.current_stream())
-
-    return transfer
 
 
 class PageTable:
@@ -55,7 +43,7 @@ class PageTable:
 
 
 def entry_tables(allocator: Any) -> tuple[PageTable, PageTable | None]:
-    """For the pool of entries, and for that of sliding-window layers if there is one."""
+    """Return the table of the pool of entries, and that of a window pool if there is one."""
     size = allocator.page_size
     if not hasattr(allocator, "swa_attn_allocator"):
         return PageTable(allocator, size, partial(allocator.free_segment, start_pos=0)), None

@@ -1,38 +1,40 @@
-"""Which states stock SGLang would hold for a request. Snapshots beyond those are spare."""
+"""Tell which states stock SGLang would hold for a request. Snapshots beyond those are spare."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from scr.profile import CHECKPOINT_GRID
-from scr_sglang.memory.component import Chunk
-from scr_sglang.memory.turn import Admitted, Turn
+from scr.sessions.request import SessionRequest
+from scr_sglang.request.reservation import Reservation
 
 
 @dataclass(slots=True)
 class StockStates:
+    reservation: Reservation
+    request: SessionRequest
     tracks: bool  # SGLang takes checkpoints within a pass, as under `extra_buffer`.
-    grid: int = CHECKPOINT_GRID  # They lie at multiples of this.
-    # Stock would checkpoint where these leave the tree.
-    branching: set[Admitted] = field(default_factory=set)
+    grid: int  # They lie at multiples of this.
+    branches: bool = False  # Stock would checkpoint where the request leaves the tree.
 
-    def keeps_the_end(self, turn: Turn, admitted: Admitted) -> bool:
-        """Whether a request's snapshots take the place of anything that stock would hold."""
-        if admitted.lease is None or turn.session is None:
+    def keeps_the_end(self) -> bool:
+        """Return whether the request's snapshots replace anything that stock would hold."""
+        match = self.reservation.match
+        if not (match and self.reservation.spliced):
             return False  # Without spans, the request has the tree's checkpoints.
-        if admitted not in self.branching:
-            return True
         # Stock keeps nothing after a new branch. But a superseded record can make way.
-        match = admitted.lease.match
-        return (
-            match.continues
-            and match.record.exact_len < match.record.length
-            and not turn.session.returns
+        approximate = match.record.exact_len < match.record.length
+        return not self.branches or (
+            match.continues and approximate and not self.request.session.returns
         )
 
-    def adds_a_state(self, chunk: Chunk) -> bool:
-        """It does not after an append that stays short of the next point on its grid."""
-        source, match = chunk.admitted.plan.snapshot, chunk.admitted.match
-        if source is None or match is None or not self.keeps_the_end(chunk.turn, chunk.admitted):
+    def adds_a_state(self) -> bool:
+        """Return whether stock would add one here. A short append between grid points does not."""
+        plan, match = self.reservation.plan, self.reservation.match
+        if plan.snapshot is None or match is None or not self.keeps_the_end():
             return False
-        edited = chunk.admitted.plan.spans[-1].end > match.common
-        crosses = chunk.req.extend_end // self.grid > source.position // self.grid
-        return edited or crosses or source.extra or not self.tracks or bool(chunk.turn.withheld)
+        crosses = self.reservation.req.extend_end // self.grid > plan.snapshot.position // self.grid
+        return (
+            plan.reuses_after_edit(match)
+            or crosses
+            or plan.snapshot.extra
+            or not self.tracks
+            or bool(self.request.withheld)
+        )

@@ -1,4 +1,4 @@
-"""The radix tree as sessions see it: what it holds of a record, and how old its nodes are."""
+"""Ask the radix tree what it holds of a record, and track how old its nodes are."""
 
 from __future__ import annotations
 
@@ -12,32 +12,34 @@ from sglang.srt.mem_cache.base_prefix_cache import MatchPrefixParams
 from sglang.srt.mem_cache.radix_cache import RadixKey
 from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
 
-from scr.records import Record
-from scr.residents import Clock
-from scr.sessions import SessionKey
-from scr_sglang.seams import Node
+from scr.pages.eviction import Clock
+from scr.records.record import Record
+from scr.sessions.registry import SessionKey
+from scr_sglang.sglang_types import Node
 
 if TYPE_CHECKING:
-    from scr_sglang.seams import RadixCache
+    from scr_sglang.sglang_types import RadixCache
 
 _MAX_NODES = 1 << 17
 
 
 def find_entries(tree: RadixCache, record: Record, end: int, owner: SessionKey) -> tuple[int, Node]:
-    """How many of the record's tokens before `end` have entries on the device, and the node with
-    the last. It counts as no use."""
+    """Return how many of the record's tokens before `end` are on the device, and the last node.
+
+    This counts as no use.
+    """
     length, node, _ = tree.tree_core.match_full_device_prefix(_key(tree, record, end, owner))
     return length, node
 
 
 def use_entries(tree: RadixCache, record: Record, owner: SessionKey) -> tuple[int, Node]:
-    """The same for all of its part in the tree, in either tier. A hybrid's ends at a state."""
+    """Use the record's part in either tier of the tree, and return its length and last node."""
     found = tree.match_prefix(MatchPrefixParams(_key(tree, record, record.base, owner)))
     return found.device_prefix_len + found.host_hit_length, found.best_match_node
 
 
 def find_anywhere(tree: RadixCache, record: Record, owner: SessionKey) -> tuple[int, Node]:
-    """How much of the record's part the tree has in either tier, and the last node."""
+    """Return how much of the record's part the tree has in either tier, and the last node."""
     found = find_entries(tree, record, record.base, owner)
     if found[0] < record.base and tree.cache_controller is not None:
         return max(found, use_entries(tree, record, owner), key=itemgetter(0))
@@ -45,7 +47,7 @@ def find_anywhere(tree: RadixCache, record: Record, owner: SessionKey) -> tuple[
 
 
 def last_state(tree: RadixCache, record: Record, end: int, owner: SessionKey) -> int | None:
-    """Where a hybrid's prefill of the record's first tokens would start. `None` if on the host."""
+    """Return where a hybrid's prefill up to `end` would start, unless that is on the host."""
     found = tree.match_prefix(MatchPrefixParams(_key(tree, record, end, owner)))
     if found.host_hit_length or found.mamba_host_hit_length:
         return None
@@ -55,7 +57,7 @@ def last_state(tree: RadixCache, record: Record, end: int, owner: SessionKey) ->
 def window_nodes(
     tree: RadixCache, record: Record, owner: SessionKey
 ) -> list[tuple[int, int, Node, torch.Tensor]]:
-    """The nodes of the record's part with window entries on the device: from, to, and slots."""
+    """Return the start, end, node and slots of the record's window entries in the tree."""
     length, last = find_entries(tree, record, record.base, owner)
     if not length:
         return []
@@ -85,7 +87,7 @@ def lookahead(tree: RadixCache) -> int:
 
 
 class NodeUses:
-    """When nodes were last the end of a match or an insertion, by the records' clock.
+    """This notes when nodes last ended a match or an insertion, by the records' clock.
 
     The tree does not tell its own times. A node that is not listed is older than every record:
     whatever used it on the way to a descendant was evicted with that descendant.
@@ -111,7 +113,7 @@ class NodeUses:
         return amount
 
     def oldest(self, total: int) -> int:
-        """Among the most recent that have `total` together, which is all that the tree has."""
+        """Return the oldest use among the latest nodes that add up to the tree's `total`."""
         while self._uses:
             node, (when, amount) = next(iter(self._uses.items()))
             if amount and self._total - amount < total:

@@ -1,206 +1,150 @@
-"""Admit a request with its spans.
+"""Admit a request to the next prefill batch, with its spans if they fit and plainly if not."""
 
-SGLang charges memory for all positions, spans included, so nothing can fail after admission.
-Its budgets of tokens to compute are lent the spans' length for the call, and then corrected.
-"""
-
-import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from scr.choice import Choice
-from scr.plan import Plan
+from scr.planning.plan import Plan
+from scr.planning.select import Choice
 from scr.report import Reason
-from scr.spans import NOWHERE, reach, spans_within, total_length, without_position
 from scr_sglang.forward.gap_view import MAX_EXTRA_GAPS
 from scr_sglang.memory.cache import cache_of
-from scr_sglang.memory.turn import Admitted, Turn, turn_of
-from scr_sglang.scheduler.planning import hold, let_go
-from scr_sglang.seams import Adder, Req
+from scr_sglang.request.reservation import Reservation
+from scr_sglang.request.state import RequestState, reservation_of, state_of
+from scr_sglang.scheduler import budget
+from scr_sglang.scheduler.budget import Add
+from scr_sglang.scheduler.reserving import NoRoom, Plain, Reserved, reserve
+from scr_sglang.sglang_types import Adder, Req
 from scr_sglang.ticket import REPORT_KEY
 
 
+@dataclass(frozen=True, slots=True)
+class Tried:
+    """SGLang has had the last word on the request, and this is its verdict on the batch."""
+
+    verdict: Any
+
+
+@dataclass(frozen=True, slots=True)
+class Wait:
+    """The request will fit with its spans in the next batch."""
+
+
 def add_one_req(original: Callable[..., Any], adder: Adder, req: Req, *args: Any, **kw: Any) -> Any:
-    add = partial(original, adder, req, *args, **kw)
-    turn, cache = turn_of(req), cache_of(adder)
-    if cache.windows is not None and not kw["has_chunked_req"]:
-        add = partial(_cut_if_alone, adder, req, add)
-    next_batch = type(adder.budget_state()).OTHER
-    others = [t.admitted for r in adder.can_run_list if (t := turn_of(r)) and t.admitted]
-    if _shuns_gaps(adder, req) and any(each.plan.spans for each in others):
-        return next_batch
-    if turn is None:
-        return add()
-    admitted = hold(cache, req, turn, adder.rem_total_tokens)
+    add: Add = partial(original, adder, req, *args, **kw)
+    if not kw["has_chunked_req"]:
+        add = partial(budget.cut_if_alone, adder, req, add)
     # The scheduler tracks one unfinished prefill.
     may_pause = not (kw["has_chunked_req"] or adder.new_chunked_req)
-    if admitted and not may_pause:
-        admitted.replan(dataclasses.replace(admitted.plan, stops=()))
-    if admitted is None or admitted.lease is not None:
-        result = None
-        if admitted is not None:
-            fits = sum(len(each.plan.spans) for each in (*others, admitted)) <= MAX_EXTRA_GAPS
-            fits &= not any(pool.overdrawn() for pool in cache.pools)
-            fits &= not any(_shuns_gaps(adder, other) for other in adder.can_run_list)
-            fits &= may_pause or _ends_in_this_batch(adder, req, admitted)
-            if _has_room(adder, req):
-                result = _add(adder, req, turn, admitted, add) if fits else next_batch
-            if _is_in(adder, req):
-                return result
-            let_go(cache, req, turn, admitted)
-        # The sources of this batch are free again by the next one, so that wait is short.
-        if result is next_batch or any(map(cache.entries.pins_sources, others)):
-            return next_batch
-        plain = Choice(Plan(reason=Reason.ALLOCATION_FAILED), admitted.match if admitted else None)
-        admitted = turn.admit(plain, req)
-    result = _add(adder, req, turn, admitted, add)
-    if not _is_in(adder, req):
-        turn.release()
-    return result
+    outcome = _admit(adder, req, add, may_pause)
+    return outcome.verdict if isinstance(outcome, Tried) else _next_batch(adder)
 
 
 def add_chunked_req(
     original: Callable[..., Any], adder: Adder, req: Req, *args: Any, **kw: Any
 ) -> Any:
     add = partial(original, adder, req, *args, **kw)
-    turn = turn_of(req)
-    if turn is None or (admitted := turn.admitted) is None:
+    state = state_of(req)
+    if state is None or (reservation := state.reservation) is None:
         return add()
     # Out of memory, SGLang still admits a whole chunk, which must then not be a longer one.
-    result = _charge_gaps(adder, req, admitted, add, lend=adder.rem_total_tokens > 0)
-    if not _is_in(adder, req):
-        return result
-    _after_chunk(adder, req, turn, admitted)
-    return None if admitted.prefilled else req
+    unfinished = budget.charge_gaps(adder, reservation, add, lend=adder.rem_total_tokens > 0)
+    if not budget.is_in(adder, req):
+        return unfinished
+    _chunk_admitted(adder, state, reservation)
+    return None if reservation.prefilled else req
 
 
-def _add(adder: Adder, req: Req, turn: Turn, admitted: Admitted, add: Callable[[], Any]) -> Any:
-    """Try a request's first chunk. Returns SGLang's verdict on the batch."""
-    result = _charge_gaps(adder, req, admitted, add, lend=True)
-    if not _is_in(adder, req):
-        return result
-    if admitted.lease is None:
-        admitted.prefix_len = req.prefix_len  # With what SGLang loads from the host.
-    _after_chunk(adder, req, turn, admitted)
-    if not (admitted.plan.spans or admitted.plan.stops):
-        return result
-    if not admitted.prefilled:
+def _admit(adder: Adder, req: Req, add: Add, may_pause: bool) -> Tried | Wait:
+    cache, state = cache_of(adder), state_of(req)
+    others = list(filter(None, map(reservation_of, adder.can_run_list)))
+    if _shuns_gaps(adder, req) and any(other.plan.spans for other in others):
+        return Wait()
+    if state is None:
+        return Tried(add())
+
+    outcome: Reserved | Plain | NoRoom | Tried | Wait
+    outcome = reserve(cache, req, state, adder.rem_total_tokens)
+    if isinstance(outcome, Reserved):
+        outcome = _with_spans(adder, state, outcome.reservation, others, add, may_pause)
+    if isinstance(outcome, NoRoom):
+        # The sources of this batch are free again by the next one, so that wait is short.
+        if any(hold.frees_soon for other in others for hold in other.holds.values()):
+            return Wait()
+        outcome = Plain(Choice(Plan(reason=Reason.ALLOCATION_FAILED), outcome.match))
+    if isinstance(outcome, Plain):
+        reservation = Reservation(req, state.request, outcome.choice, cache.pools)
+        if not may_pause:
+            reservation.forgo_stops()
+        return Tried(_first_chunk(adder, state, reservation, add))
+    return outcome
+
+
+def _with_spans(
+    adder: Adder,
+    state: RequestState,
+    reservation: Reservation,
+    others: Sequence[Reservation],
+    add: Add,
+    may_pause: bool,
+) -> Tried | Wait | NoRoom:
+    """Admit the request with its spans, or else cancel its reservation."""
+    if not may_pause:
+        reservation.forgo_stops()
+    if not budget.has_room(adder, reservation.req):
+        reservation.cancel()
+        return NoRoom(reservation.match)
+    if not _suits_the_batch(adder, reservation, others, may_pause):
+        reservation.cancel()
+        return Wait()
+    verdict = _first_chunk(adder, state, reservation, add)
+    if budget.is_in(adder, reservation.req) or verdict is _next_batch(adder):
+        return Tried(verdict)
+    return NoRoom(reservation.match)
+
+
+def _suits_the_batch(
+    adder: Adder, reservation: Reservation, others: Sequence[Reservation], may_pause: bool
+) -> bool:
+    return (
+        sum(len(each.plan.spans) for each in (*others, reservation)) <= MAX_EXTRA_GAPS
+        and not any(pool.overdrawn() for pool in cache_of(adder).pools)
+        and not any(_shuns_gaps(adder, other) for other in adder.can_run_list)
+        and (may_pause or budget.ends_in_this_batch(adder, reservation))
+    )
+
+
+def _first_chunk(adder: Adder, state: RequestState, reservation: Reservation, add: Add) -> Any:
+    """Return SGLang's verdict on the batch. If it refuses the request, cancel the reservation."""
+    req, state.reservation = reservation.req, reservation  # SGLang's `add` may ask the cache.
+    verdict = budget.charge_gaps(adder, reservation, add, lend=True)
+    if not budget.is_in(adder, req):
+        reservation.cancel()
+        state.reservation = None
+        return verdict
+    if not reservation.spliced:
+        reservation.prefix_len = req.prefix_len  # With what SGLang loads from the host.
+    _chunk_admitted(adder, state, reservation)
+    if not (reservation.plan.spans or reservation.plan.stops):
+        return verdict
+    if not reservation.prefilled:
         adder.new_chunked_req = req
     return adder.budget_state()
 
 
-def _cut_if_alone(adder: Adder, req: Req, add: Callable[[], Any]) -> Any:
-    """Try a shorter chunk if the window pool refuses a request that has no one to wait for.
-
-    SGLang cuts only what exceeds the whole pool, though the request's prefix locks a part of it.
-    """
-    result, chunk = add(), adder.rem_chunk_tokens
-    alone = not (adder.can_run_list or adder.running_batch.reqs)
-    if alone and result is type(result).NO_TOKEN and 0 < (room := _room(adder, req)) < (chunk or 0):
-        adder.rem_chunk_tokens = room
-        result = add()
-        if not _is_in(adder, req):
-            adder.rem_chunk_tokens = chunk
-    return result
-
-
-def _charge_gaps(
-    adder: Adder, req: Req, admitted: Admitted, add: Callable[[], Any], *, lend: bool
-) -> Any:
-    plan = admitted.plan
-    if not (plan.spans or plan.stops):
-        return add()
-    start, end = req.prefix_len, len(req.full_untruncated_fill_ids)
-    chunk, inputs, limit = adder.rem_chunk_tokens, adder.rem_input_tokens, adder.chunked_req_limit
-
-    pause = _next_pause(adder, req, admitted)
-    # SGLang itself cuts a later chunk to what is free.
-    room = max(_room(adder, req), adder.ceil_paged_tokens(admitted.window or 1))
-    stop = end if chunk is None else reach(plan.spans, start, end, min(chunk, limit or chunk))
-    credit = total_length(spans_within(plan.spans, start, min(stop, pause))) if lend else 0
-    credit = adder.ceil_paged_tokens(credit) if stop == end else credit - credit % adder.page_size
-    adder.rem_input_tokens += credit
-    adder.rem_chunk_tokens = None if chunk is None else min(chunk + credit, room)
-    adder.chunked_req_limit = None if limit is None else limit + credit
-    result = add()
-    adder.rem_chunk_tokens, adder.rem_input_tokens, adder.chunked_req_limit = chunk, inputs, limit
-    if not _is_in(adder, req):
-        return result
-
-    if req.extend_end > pause:
-        adder.log_input_tokens -= req.extend_end - pause
-        req.extend_end = pause
-    reused = total_length(spans_within(plan.spans, start, req.extend_end))
-    # A forward pass needs a token from every request. With a window, `shrink` sees to that.
-    if reused == req.extend_end - start and not admitted.window:
-        last = req.extend_end - 1
-        # A snapshot has seen that token already.
-        exact_len = min(plan.exact_len, last) if plan.snapshot else plan.exact_len
-        spans = tuple(without_position(plan.spans, last))
-        admitted.replan(dataclasses.replace(plan, spans=spans, exact_len=exact_len))
-        reused -= 1
-    charge = adder.ceil_paged_tokens(max(req.extend_end - start - reused, 1))
-    adder.rem_input_tokens -= charge
-    if chunk is not None:
-        # Nothing may be cut after an unfinished prefill.
-        adder.rem_chunk_tokens = chunk - charge if req.extend_end == end else 0
-    adder.log_input_tokens -= reused
-    adder.log_hit_tokens += reused
-    if req.retracted_stain:
-        adder.reprocessed_log_input_tokens -= reused
-        adder.reprocessed_log_hit_tokens += reused
-    else:
-        adder.log_device_hit_tokens += reused
-    return result
-
-
-def _ends_in_this_batch(adder: Adder, req: Req, admitted: Admitted) -> bool:
-    """SGLang relies on a cut request leaving less than a page of budget, which spans stretch."""
-    gaps = len(req.full_untruncated_fill_ids) - req.prefix_len
-    gaps -= total_length(spans_within(admitted.plan.spans, req.prefix_len, NOWHERE))
-    budgets = [
-        budget for budget in (adder.rem_chunk_tokens, adder.chunked_req_limit) if budget is not None
-    ]
-    fits = all(adder.ceil_paged_tokens(gaps) <= budget for budget in budgets)
-    return fits and _next_pause(adder, req, admitted) == NOWHERE and _fits_whole(adder, req)
+def _chunk_admitted(adder: Adder, state: RequestState, reservation: Reservation) -> None:
+    if (report := state.chunk_admitted(reservation)) is not None:
+        req, diffed = reservation.req, reservation.match is not None
+        req.customized_info = {**(req.customized_info or {}), REPORT_KEY: [report.to_json()]}
+        cache_of(adder).observer.admitted(state.request, report, diffed=diffed)
 
 
 def _shuns_gaps(adder: Adder, req: Req) -> bool:
     """A model may build a mask for its images, as Gemma does, that knows nothing of gaps."""
-    return req.multimodal_inputs is not None and not cache_of(adder).reuses_images
+    return req.multimodal_inputs is not None and not cache_of(adder).capabilities.reuses_images
 
 
-def _room(adder: Adder, req: Req) -> int:
-    return min(pool.room(adder, req) for pool in cache_of(adder).pools)
-
-
-def _has_room(adder: Adder, req: Req) -> bool:
-    """For a chunk now, and so for each later one once other requests have ended."""
-    if _fits_whole(adder, req):
-        return True
-    pools = cache_of(adder).pools
-    return adder.rem_chunk_tokens is not None and all(p.fits_in_chunks(adder, req) for p in pools)
-
-
-def _fits_whole(adder: Adder, req: Req) -> bool:
-    length = len(req.full_untruncated_fill_ids) - req.prefix_len
-    return adder.ceil_paged_tokens(length) <= _room(adder, req)
-
-
-def _next_pause(adder: Adder, req: Req, admitted: Admitted) -> int:
-    pauses = (pause for pool in cache_of(adder).pools for pause in pool.pauses(admitted))
-    return min((pause for pause in pauses if pause > req.prefix_len), default=NOWHERE)
-
-
-def _is_in(adder: Adder, req: Req) -> bool:
-    return bool(adder.can_run_list) and adder.can_run_list[-1] is req
-
-
-def _after_chunk(adder: Adder, req: Req, turn: Turn, admitted: Admitted) -> None:
-    cache = cache_of(adder)
-    for pool in cache.pools:
-        pool.chunk_admitted(req, admitted)
-    if (report := turn.chunk_admitted(req)) is not None:
-        req.customized_info = {**(req.customized_info or {}), REPORT_KEY: [report.to_json()]}
-        cache.observer.admitted(turn, report)
+def _next_batch(adder: Adder) -> Any:
+    """Return the verdict that closes this batch without calling the pool full."""
+    return type(adder.budget_state()).OTHER

@@ -1,5 +1,6 @@
 """Prefill on the scheduler's own thread, while it has nothing in flight. No client sees it."""
 
+import pkgutil
 from array import array
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -7,15 +8,16 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from sglang.srt.managers.schedule_batch import ScheduleBatch
 from sglang.srt.mem_cache.common import release_kv_cache
 from sglang.srt.sampling.sampling_params import SamplingParams
 
-from scr.sessions import SessionKey
+from scr.sessions.registry import SessionKey
 from scr.spans import Tokens
-from scr_sglang import compat
 from scr_sglang.forward.splice import Splice
 from scr_sglang.memory.cache import cache_of
-from scr_sglang.seams import Batch, Req
+from scr_sglang.releases import release
+from scr_sglang.sglang_types import Batch, Req
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,14 +37,15 @@ def prefill(
     following: int = 0,
     prepare: Callable[[Req], None] | None = None,
 ) -> Iterator[Prefill]:
-    """`prepare` may alter the request once it is matched, and `change` the batch once it is made.
+    """Prefill `tokens`, and afterwards free their slots unless they were checkpointed.
 
-    The slots are freed unless they are checkpointed.
+    `prepare` may alter the request once it is matched, and `change` the batch once it is made.
     A draft takes `following` for the token after the last.
     """
     cache, params = cache_of(scheduler), SamplingParams(temperature=0, max_new_tokens=1)
     params.normalize(None)
-    req = compat.request_class()("scr-inline", "", array("q", tokens.tolist()), params)
+    request_class = pkgutil.resolve_name(f"sglang.srt.{release.request_class}")
+    req = request_class("scr-inline", "", array("q", tokens.tolist()), params)
     if owner is not None:
         req.extra_key, req.cache_salt = owner.extra_key, owner.cache_salt
     req.logprob_start_len = -1  # No prompt logprobs.
@@ -51,7 +54,15 @@ def prefill(
     if prepare is not None:
         prepare(req)
     req.extend_end = len(tokens)
-    batch = compat.new_batch(scheduler, cache, [req])
+    batch = ScheduleBatch.init_new(
+        [req],
+        scheduler.req_to_token_pool,
+        scheduler.token_to_kv_pool_allocator,
+        cache,
+        scheduler.model_config,
+        spec_algorithm=scheduler.spec_algorithm,
+        **release.batch_options,
+    )
     batch.prepare_for_extend()
     try:
         slots = batch.out_cache_loc.to(torch.int64, copy=True)

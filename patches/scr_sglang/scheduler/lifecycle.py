@@ -1,17 +1,21 @@
-"""The scheduler's hooks outside the prefill: its start, and control messages."""
+"""These hooks serve the scheduler outside a prefill: at its start, and on control messages."""
 
 import dataclasses
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from sglang.srt.runtime_context import get_context
 
-from scr_sglang import compat, hooks, support
+from scr_sglang import hooks, support
 from scr_sglang.chat_template import learn_template
 from scr_sglang.forward import gap_view
 from scr_sglang.forward.draft import draft_runner
 from scr_sglang.memory.cache import cache_of
-from scr_sglang.scheduler.selfcheck import set_up_relocation
+from scr_sglang.profile import loaded
+from scr_sglang.releases import release
+from scr_sglang.scheduler import selfcheck
+from scr_sglang.sglang_types import PoolKind
 from scr_sglang.ticket import REPORT_KEY, read_closing_id
 
 
@@ -25,20 +29,19 @@ def prepare_attention(_: None, scheduler: Any) -> None:
             hooks.install(hooks.mla_table())
         backend = gap_view.prefill_backend(runner)
         gap_view.make_room(backend)
-        compat.keep_windows_in_first_chunks(backend)
+        release.mend_backend(backend)
         hooks.install(hooks.attention_table(type(backend)))
 
 
 def start(_: None, scheduler: Any, *args: Any, **kwargs: Any) -> None:
     support.check_launch(get_context())  # Again, since building the pools may have changed flags.
     cache = cache_of(scheduler)
-    if cache.states:
-        cache.states.reserve_for(scheduler.max_running_requests)
-        cache.states.speculates = not scheduler.spec_algorithm.is_none()
-    if cache.windows:
-        hooks.install(hooks.window_table())
+    for pool in cache.pools:
+        pool.start(scheduler)
+        hooks.install(hooks.pool_table(pool.kind))
     cache.template = learn_template(scheduler)
-    set_up_relocation(scheduler)
+    cache.capabilities = selfcheck.prove(scheduler)
+    cache.observer.flops = loaded(scheduler.tp_worker.model_runner).flops
     if scheduler.metrics_reporter.is_stats_logging_rank:
         cache.observer.log_requests = cache.settings.log_requests
         if get_context().resolved_server_args_dict()["enable_metrics"]:
@@ -53,7 +56,7 @@ def close_session(original: Callable[..., None], scheduler: Any, received: Any) 
     received.session_id, owner = read_closing_id(received.session_id)
     cache = cache_of(scheduler)
     cache.store.sessions.end(received.session_id, *owner)
-    cache.observer.usage_changed()
+    cache.usage_changed()
     # SGLang logs an id that is not one of its own sessions, unescaped.
     if received.session_id in scheduler.session_controller:
         original(scheduler, received)
@@ -63,24 +66,26 @@ def forget_old_weights(updater: Any, *args: Any, **kwargs: Any) -> None:
     cache_of(updater.scheduler).end_sessions()
 
 
-def add_pinned_tokens(tokens: int, observer: Any) -> int:
-    return tokens + cache_of(observer).observer.usage()["pinned_slots"]
+def _add_pinned(kind: PoolKind, held: int, observer: Any, *_: Any) -> int:
+    return held + sum(pool.pinned for pool in cache_of(observer).pools if pool.kind is kind)
 
 
-def add_pinned_states(slots: int, observer: Any) -> int:
-    return slots + cache_of(observer).store.states.ledger.pinned
+add_pinned_tokens = partial(_add_pinned, PoolKind.ENTRIES)
+add_pinned_windows = partial(_add_pinned, PoolKind.WINDOWS)
+add_pinned_states = partial(_add_pinned, PoolKind.STATES)
 
 
 def add_settings(info: dict[str, Any], scheduler: Any) -> None:
     cache = cache_of(scheduler)
     info["scr"] = {
         **cache.settings.model_dump(),
-        "max_moves": cache.entries.max_moves,
-        "replays_graphs": cache.replays,
-        "reuses_images": cache.reuses_images,
-        "flops": cache.profile.flops and dataclasses.asdict(cache.profile.flops),
+        "sizes_repair": cache.settings.sizes_repair,
+        "max_moves": cache.capabilities.max_moves,
+        "replays_graphs": cache.capabilities.replays_graphs,
+        "reuses_images": cache.capabilities.reuses_images,
+        "flops": cache.observer.flops and dataclasses.asdict(cache.observer.flops),
     }
 
 
 def add_usage(output: Any, scheduler: Any, received: Any) -> None:
-    output.internal_state["scr"] = cache_of(scheduler).observer.usage()
+    output.internal_state["scr"] = cache_of(scheduler).usage()

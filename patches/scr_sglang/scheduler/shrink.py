@@ -10,31 +10,32 @@ import torch
 from scr.spans import Span, gaps_within, spans_within, total_length, without_position
 from scr_sglang.forward.splice import Splice
 from scr_sglang.memory.cache import cache_of
-from scr_sglang.memory.component import Chunk, Transfers
+from scr_sglang.memory.component import Chunk
 from scr_sglang.memory.pages import upload
-from scr_sglang.memory.turn import turn_of
-from scr_sglang.seams import Batch
+from scr_sglang.memory.transfers import Transfers
+from scr_sglang.request.state import reservation_of
+from scr_sglang.sglang_types import Batch
 
 
 def shrink(_: None, batch: Batch) -> None:
     cache, chunks, spans, offset = cache_of(batch), [], [], 0
     for req in batch.reqs:
-        turn, origin = turn_of(req), offset - req.prefix_len
+        origin = offset - req.prefix_len
         own: list[Span] = []
-        if turn and turn.session and (admitted := turn.admitted):
-            own = spans_within(admitted.plan.spans, req.prefix_len, req.extend_end)
+        if reservation := reservation_of(req):
+            own = spans_within(reservation.plan.spans, req.prefix_len, req.extend_end)
             targets = [batch.out_cache_loc[origin + s.target : origin + s.end] for s in own]
-            chunks.append(Chunk(req, turn, admitted, own, targets))
+            chunks.append(Chunk(reservation, own, targets))
         spans.append(own)
         offset = origin + req.extend_end
     if not chunks:
         return
 
-    transfers = Transfers()
+    transfers = Transfers(cache.capabilities.relocators)
     for pool in reversed(cache.pools):  # Entries first: taking a snapshot may evict.
         pool.stage(chunks, transfers)
     for chunk in chunks:
-        _staged(batch, chunk)
+        _staged(chunk)
     # A pass needs a token of each row. One that is all span may lack that token's window, so what
     # the pass computes for it goes to the slot of padding.
     idle = [n for n, own in enumerate(spans) if total_length(own) == batch.extend_lens[n]]
@@ -44,28 +45,21 @@ def shrink(_: None, batch: Batch) -> None:
     for row in idle:
         batch.out_cache_loc[sum(batch.extend_lens[:row])].zero_()
     batch.scr_splice = dataclasses.replace(
-        splice, before=transfers.before, after=transfers.after, replay=cache.replays
+        splice,
+        before=transfers.before,
+        after=transfers.after,
+        replay=cache.capabilities.replays_graphs,
     )
 
 
-def _staged(batch: Batch, chunk: Chunk) -> None:
-    cache, req, turn, admitted = cache_of(batch), chunk.req, chunk.turn, chunk.admitted
+def _staged(chunk: Chunk) -> None:
+    reservation, req = chunk.reservation, chunk.reservation.req
     if not req.retracted_stain:
         req.cached_tokens += total_length(chunk.spans)
         req.cached_tokens_device += total_length(chunk.spans)
-    if not admitted.prefilled:
-        return
-    # Whoever is given the sources' slots next writes to them in a later forward pass.
-    for pool in cache.pools:
-        pool.unpin(admitted)
-    if (
-        turn.session
-        and turn.keeps
-        and not turn.sample
-        and admitted.match
-        and admitted.match.continues
-    ):
-        cache.store.supersede(turn.session, admitted.match)
+    if reservation.prefilled and reservation.request:
+        reservation.unpin()  # Whoever gets the sources' slots next writes to them in a later pass.
+        reservation.request.prefilled(reservation.match)
 
 
 def cut(batch: Batch, spans: Sequence[Sequence[Span]]) -> Splice:

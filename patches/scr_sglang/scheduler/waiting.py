@@ -1,4 +1,4 @@
-"""The waiting queue: rank a request by all that it will reuse, and keep that from ageing."""
+"""Rank a waiting request by all that it will reuse, and keep that from ageing."""
 
 from collections.abc import Iterable
 from itertools import islice
@@ -6,24 +6,27 @@ from typing import Any
 
 from scr.spans import total_length
 from scr_sglang.memory.cache import cache_of
-from scr_sglang.memory.turn import turn_of
+from scr_sglang.request.state import state_of
 from scr_sglang.scheduler.planning import choice_for
-from scr_sglang.seams import Req
+from scr_sglang.sglang_types import Req
 
 _KEPT_YOUNG = 128  # SGLang does the same for the tree prefixes of as many requests.
 
 
 def count_spans(deferred: set[str], policy: object, queue: Iterable[Req], *_: Any) -> None:
-    """Policies that favour cached prompts would otherwise see only the tree's short prefix."""
+    """Count spans as cached, or a policy such as `lpm` would see only the tree's short prefix."""
     for req in queue:
-        if (turn := turn_of(req)) is None:
+        if (state := state_of(req)) is None:
             continue
-        if spans := choice_for(cache_of(policy), req, turn).plan.spans:
+        if spans := choice_for(cache_of(policy), req, state).plan.spans:
             req.num_matched_prefix_tokens += total_length(spans)
             deferred.discard(req.rid)  # It does not wait for another request's prefix.
 
 
 def keep_young(policy: object, queue: Iterable[Req], *_: Any, **__: Any) -> None:
     for req in reversed(list(islice(queue, _KEPT_YOUNG))):
-        if (turn := turn_of(req)) and (record := turn.next_round()):
-            cache_of(policy).store.touch(record)
+        if (state := state_of(req)) is None:
+            continue
+        if state.has_waited and state.request and state.appends_to:
+            state.request.wait_for(state.appends_to)
+        state.has_waited = True

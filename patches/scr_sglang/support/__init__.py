@@ -3,7 +3,8 @@
 import logging
 from typing import Any
 
-from scr_sglang import compat, media
+from scr_sglang import media
+from scr_sglang.releases import TESTED_VERSIONS, VERSION, release
 from scr_sglang.support import flags, models
 from scr_sglang.support.refusal import UnsupportedError, refuse
 
@@ -29,9 +30,9 @@ PLAIN_REQUEST_FIELDS = (
 
 
 def warn_if_untested() -> None:
-    if compat.VERSION not in compat.TESTED_VERSIONS:
-        tested = " and ".join(compat.TESTED_VERSIONS)
-        logger.warning("Suffix Cache Reuse is tested on SGLang %s, not %s.", tested, compat.VERSION)
+    if VERSION not in TESTED_VERSIONS:
+        tested = " and ".join(TESTED_VERSIONS)
+        logger.warning("Suffix Cache Reuse is tested on SGLang %s, not %s.", tested, VERSION)
 
 
 def check_launch(context: Any) -> None:
@@ -59,4 +60,4 @@ def can_reuse(req: Any, *, images: bool) -> bool:
     plain = any(value is not None and value is not False for value in values)
     if req.multimodal_inputs is not None:
         plain |= not (images and media.only_images(req.multimodal_inputs))
-    return not plain and getattr(req, "bidir_prefix_len", -1) < 0
+    return not plain and not release.attends_both_ways(req)

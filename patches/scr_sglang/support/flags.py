@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from scr.config import Settings
-from scr_sglang import compat
+from scr_sglang.releases import TESTED_VERSIONS
 from scr_sglang.support.refusal import Cause
 
 HARMLESS = frozenset(files("scr_sglang.support").joinpath("harmless_flags.txt").read_text().split())
@@ -83,14 +83,14 @@ def causes(resolved: Mapping[str, Any], given: Collection[str]) -> Iterator[Caus
                 "it follows from the others" if any(other in given for other in on) else None,
             )
     for name in sorted(set(given) - HARMLESS - GUARDED.keys()):
-        tested = " or ".join(compat.TESTED_VERSIONS)
+        tested = " or ".join(TESTED_VERSIONS)
         yield Cause(f"{_flag(name)}, which is not in SGLang {tested}", "drop the flag")
     if (dtype := resolved.get("kv_cache_dtype", "auto")) not in _KV_DTYPES:
         yield Cause(f"--kv-cache-dtype {dtype}", "set it to bfloat16 or fp8_e4m3")
     if (way := resolved.get("speculative_algorithm")) and way.upper() not in _ALGORITHMS:
         yield Cause(f"--speculative-algorithm {way}", f"use one of {', '.join(_ALGORITHMS)}")
     gathers = resolved.get("enable_dp_attention") or resolved.get("attn_dp_size", 1) > 1
-    if gathers and Settings.from_env().refresh != "off":  # A lone forward pass would hang.
+    if gathers and Settings.load().refresh != "off":  # A lone forward pass would hang.
         yield Cause("--scr-refresh with DP attention", "drop the flag")
     app = envs.SGLANG_HTTP_SERVER_APP_PATH
     if resolved.get("tokenizer_worker_num", 1) > 1 and app.get() not in (app.default, WORKER_APP):

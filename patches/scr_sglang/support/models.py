@@ -32,7 +32,7 @@ def in_config(config: Any, flags: Mapping[str, Any]) -> Iterator[Cause]:
         yield Cause(f"the chunked attention of {model}")
     yield from _ropes(model, known)
     sliding = config.is_hybrid_swa and not flags["disable_hybrid_swa_memory"]
-    if sliding and Settings.from_env().refresh != "off":
+    if sliding and Settings.load().refresh != "off":
         yield Cause("--scr-refresh with a sliding-window pool", "drop the flag")
     if mambaish_config(config):
         yield from _hybrid(model, known, flags)

@@ -1,17 +1,17 @@
 """Request bodies of any route: bare, or under `body` beside their `response` and `headers`."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
-from scr import clients
+from cachetools import LRUCache
+
 from scr.config import Settings
-from scr.recent import Recent
+from scr.identity import clients
 from scr.replay.entry import Entry, Json, Notes, Prompt
 from scr.replay.formats import messages, responses
 from scr.replay.formats.chat import Chat
 from scr.replay.formats.reader import Reader
-
-LOG_VERSION = 1  # Of the lines that `scr agent` writes. Other lines have no version.
+from scr.request_log import LOG_VERSION
 
 MEDIA = ("image_data", "video_data", "audio_data")
 
@@ -26,7 +26,9 @@ class Bodies(Reader):
     def __init__(self, settings: Settings, notes: Notes) -> None:
         self._settings, self._notes = settings, notes
         # For `previous_response_id`: a response's session, and the messages up to its end.
-        self._responses: Recent[tuple[Json, list[Json]]] = Recent(settings.max_sessions)
+        self._responses: LRUCache[Hashable, tuple[Json, list[Json]]] = LRUCache(
+            settings.max_sessions
+        )
 
     def claims(self, value: Json) -> bool:
         return True
@@ -111,7 +113,7 @@ class Bodies(Reader):
         if response.get("id") and body.get("store") is not False:
             history = [*chat.messages[bool(body.get("instructions")) :], *filter(None, [reply])]
             session = {key: fields[key] for key in ("session_id", "agent")}
-            self._responses.add(response["id"], (session, history))
+            self._responses.setdefault(response["id"], (session, history))
         return self.entry(chat, fields, reply)
 
     def _reply(self, response: Json) -> Json | None:

@@ -1,10 +1,11 @@
 """Claude Code's session files. Each assistant message stands for the request that it answers."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from scr.recent import Recent
+from cachetools import LRUCache
+
 from scr.replay.entry import Entry, Json, Notes
 from scr.replay.formats import messages
 from scr.replay.formats.bodies import Bodies
@@ -32,8 +33,8 @@ class ClaudeCode(Reader):
 
     def __init__(self, bodies: Bodies, notes: Notes) -> None:
         self._bodies, self._notes = bodies, notes
-        self._sessions: Recent[dict[str, Link | None]] = Recent(_OPEN_SESSIONS)
-        self._preambles: Recent[str] = Recent(1024)
+        self._sessions: LRUCache[Hashable, dict[str, Link | None]] = LRUCache(_OPEN_SESSIONS)
+        self._preambles: LRUCache[Hashable, str] = LRUCache(1024)
         self._answer: _Answer | None = None
 
     def claims(self, value: Json) -> bool:
@@ -44,7 +45,7 @@ class ClaudeCode(Reader):
             return
         agent = value.get("agentId") or ("side" if value.get("isSidechain") else None)
         session = "/".join(filter(None, [value["sessionId"], agent]))
-        links = self._sessions.add(value["sessionId"], {})
+        links = self._sessions.setdefault(value["sessionId"], {})
         parent, message = links.get(value.get("parentUuid") or ""), value.get("message")
         if value.get("parentUuid") and value["parentUuid"] not in links:
             self._notes.add("the log lacks an earlier message, so the counts are too low")
@@ -79,7 +80,7 @@ class ClaudeCode(Reader):
         """Newer releases store the text that the model saw, and the system prompt."""
         attachment = value["attachment"]
         if attachment["type"] == "prompt_snapshot":
-            self._preambles.add(session, "\n".join(attachment["systemPrompt"]))
+            self._preambles.setdefault(session, "\n".join(attachment["systemPrompt"]))
         elif "rendered" in value:
             role = value.get("renderedRole", "user")
             return [{"role": role, "content": _blocks(each)} for each in value["rendered"]]

@@ -4,10 +4,12 @@ import ast
 import dataclasses
 import re
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any
 
-from scr.recent import Recent
+from cachetools import LRUCache
+
+from scr.identity.inference import MAX_IDS
 from scr.replay.entry import Entry, Json, Notes
 from scr.replay.formats.bodies import MEDIA, Bodies
 from scr.replay.formats.reader import Reader
@@ -25,7 +27,9 @@ class SglangLog(Reader):
     def __init__(self, bodies: Bodies, notes: Notes) -> None:
         self._bodies, self._notes = bodies, notes
         self._waiting: OrderedDict[tuple[str, int], tuple[Entry, bool]] = OrderedDict()
-        self._arrivals: Recent[list[int]] = Recent()  # The line of each request id's last.
+        self._arrivals: LRUCache[Hashable, list[int]] = LRUCache(
+            MAX_IDS
+        )  # The line of each request id's last.
 
     def claims(self, value: Json) -> bool:
         return str(value.get("event")).startswith("request.") and "obj" in value
@@ -37,7 +41,7 @@ class SglangLog(Reader):
         if str(request.get("rid")).startswith("HEALTH_CHECK"):
             return
         for rid, entry in self._entries(request, value.get("headers")):
-            arrival = self._arrivals.add(rid, [0])
+            arrival = self._arrivals.setdefault(rid, [0])
             if not finished or not arrival[0]:
                 arrival[0] = entry.line
                 self._waiting[rid, entry.line] = entry, False

@@ -1,4 +1,4 @@
-"""`--scr-refresh idle`: recompute approximate entries into the tree, a chunk at a time.
+"""`--scr-refresh idle` recomputes approximate entries into the tree, a chunk at a time.
 
 A chunk runs where the scheduler would otherwise sleep. It looks for requests between any two
 chunks, and all ranks find it idle in the same rounds.
@@ -14,7 +14,7 @@ from scr_sglang.scheduler.refresh import dense, hybrid
 def instead_of_sleep(sleep: Callable[[Any], None], scheduler: Any) -> None:
     cache = cache_of(scheduler)
     if cache.settings.refresh == "idle" and not scheduler.weight_updater.offload_tags:
-        waiting, advance = cache.store.approximate, (hybrid if cache.states else dense).advance
+        waiting, advance = cache.store.approximate, (hybrid if cache.recurrent else dense).advance
         chunk = cache.settings.refresh_chunk_tokens
         # SGLang has set memory aside for a forward pass no longer than its own chunk.
         chunk = min(chunk, scheduler.chunked_prefill_size or chunk)

@@ -2,15 +2,15 @@
 
 from typing import Any
 
-from scr.records import Record
-from scr.sessions import Session
+from scr.records.record import Record
+from scr.sessions.registry import Session
 from scr_sglang.memory.cache import cache_of
 from scr_sglang.memory.tree import find_entries, lookahead
 from scr_sglang.scheduler.inline import prefill
 
 
 def advance(scheduler: Any, record: Record, session: Session, chunk: int) -> int | None:
-    """Heal a chunk, in slots that are free or the record's own. Returns its size, if it can."""
+    """Heal a chunk, in slots that are free or the record's own. Return its size, if it can."""
     cache = cache_of(scheduler)
     size, ahead = cache.page_size, lookahead(cache)
     tokens = record.start(record.length + ahead)

@@ -6,23 +6,25 @@ They enter the tree where stock would have a checkpoint: before the prompt's end
 
 from typing import Any
 
-from scr.records import TAKEN_BACK_TOKENS, Record
-from scr.sessions import Session
-from scr.slots import NO_PAGES
-from scr_sglang import compat
+from scr.pages.ledger import NO_PAGES
+from scr.records.match import TAKEN_BACK_TOKENS
+from scr.records.record import Record
+from scr.sessions.registry import Session
+from scr.sessions.store import Remains
 from scr_sglang.memory.cache import ScrCache, cache_of
 from scr_sglang.memory.component import Component
+from scr_sglang.memory.states import States, insist_on_checkpoint
 from scr_sglang.memory.tree import last_state
 from scr_sglang.scheduler.inline import prefill
-from scr_sglang.seams import Req
+from scr_sglang.sglang_types import Req
 
 
 def advance(scheduler: Any, record: Record, session: Session, chunk: int) -> int | None:
-    """Compute a chunk, in slots that are free or spare. Returns its size, if it can."""
+    """Compute a chunk, in slots that are free or spare. Return its size, if it can."""
     cache = cache_of(scheduler)
-    store, entries, states = cache.store, cache.entries, cache.states
+    store, entries, states = cache.store, cache.entries, cache.pool(States)
     assert states is not None
-    grid = cache.profile.checkpoint_grid
+    grid = states.grid
     goals = [end // grid * grid for end in (record.prompt_len - TAKEN_BACK_TOKENS, record.length)]
     if (base := last_state(cache, record, goals[-1], session.key)) is None:
         return None
@@ -54,11 +56,11 @@ def advance(scheduler: Any, record: Record, session: Session, chunk: int) -> int
     with prefill(scheduler, tokens, owner=session.key, following=following, prepare=go_on) as done:
         states.table.ledger.unpin(state)
         if end == goal:
-            compat.insist_on_checkpoint(done.req)
+            insist_on_checkpoint(done.req)
             cache.checkpoint(done.req, up_to=end)
             return end - start if done.req.kv.cache_protected_len == end else None
         own, snapshot = entries.adopt(done.req, end), states.spare_snapshot(done.req, end)
-        store.keep(session, tokens, end, own, snapshots=[snapshot], spare=True)
+        store.keep(session, tokens, end, Remains(end, spare=True, pages=own, snapshots=[snapshot]))
         entries.table.ledger.unpin(own)
     return end - start
 
@@ -66,7 +68,7 @@ def advance(scheduler: Any, record: Record, session: Session, chunk: int) -> int
 def _so_far(
     cache: ScrCache, record: Record, session: Session, ends: range, base: int
 ) -> Record | None:
-    """The record of the chunks since the tree's last state, if nothing else has a share in it."""
+    """Return the record of the chunks since the tree's last state, unless it is shared."""
     last = session.records.newest
     if last is None or last.exact_len < last.length or not record.text.startswith(last.text):
         return None
@@ -76,6 +78,6 @@ def _so_far(
     return last if whole and own and last.length in ends else None
 
 
-def _room(pool: Component, wanted: int) -> bool:
+def _room(pool: Component[Any], wanted: int) -> bool:
     pool.evict(wanted - pool.available(), before=0)
     return pool.available() >= wanted

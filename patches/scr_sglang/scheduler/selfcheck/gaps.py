@@ -11,18 +11,24 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate, pairwise
-from typing import Any
 
 import torch
 
 from scr.spans import Gap, Span
 from scr_sglang.forward.splice import Splice
-from scr_sglang.memory.component import Transfer
+from scr_sglang.memory.transfers import Transfers
 from scr_sglang.scheduler.inline import prefill
 from scr_sglang.scheduler.selfcheck.images import TestCard
-from scr_sglang.scheduler.selfcheck.probe import NOISE_MARGIN, Probe, SelfCheckError, errors
+from scr_sglang.scheduler.selfcheck.probe import (
+    NOISE_MARGIN,
+    EntryMover,
+    Probe,
+    Scratch,
+    SelfCheckError,
+    errors,
+)
 from scr_sglang.scheduler.shrink import cut
-from scr_sglang.seams import Batch
+from scr_sglang.sglang_types import Batch, PoolKind
 
 PROMPT_TOKENS = 96  # And a sliding window's, by which the last span is longer.
 _BLIND = 0.5  # With so wide a tolerance in the first layer, a wrong position could pass.
@@ -35,7 +41,7 @@ class _Result:
     outputs: list[torch.Tensor]
 
     def errors(self, expected: "_Result") -> torch.Tensor:
-        """`[layers, keys and values, tokens]`."""
+        """Return the errors as `[layers, keys and values, tokens]`."""
         pairs = (self.keys, expected.keys), (self.values, expected.values)
         return torch.stack([errors(*pair) for pair in pairs], dim=1)
 
@@ -44,16 +50,15 @@ class _Result:
 
 
 class GapCheck:
-    """`scratch` holds a prompt's entries between passes, and the slot `state` a hybrid's."""
+    """Making one runs the ordinary passes, which give the expected result and the noise."""
 
     def __init__(
-        self, probe: Probe, scratch: torch.Tensor, state: Any, card: TestCard | None = None
+        self, probe: Probe, mover: EntryMover, scratch: Scratch, card: TestCard | None = None
     ) -> None:
-        self._probe, self._scratch = probe, scratch
-        self._cache, self._prompt = probe.cache, probe.prompt(length := len(scratch))
+        self._probe, self._mover, self._states = probe, mover, probe.states
+        self._scratch, self._state = scratch
+        self._prompt = probe.prompt(length := len(self._scratch))
         self._pieces = list(pairwise((0, 5, 24, 40, 59, 66, length - 7, length)))
-        self._states = self._cache.states
-        self._state = state
         self._name = "gap and state" if self._states else "gap"
         self._prompt = card.prompt if card else self._prompt
         self._prefill = partial(prefill, probe.scheduler, prepare=card.attach if card else None)
@@ -66,7 +71,7 @@ class GapCheck:
         floor = (probe.rounding[:, None] * depth.clamp(max=4)).clamp(1e-3, 0.25)
         self._tolerances = torch.maximum(floor, NOISE_MARGIN * self._typical(noise))
         # Logits are a single token's, and that may be the noisiest.
-        depths = accumulate(len(pool.layers) for pool in probe.pools)
+        depths = accumulate(len(model.layers) for model in probe.models)
         self._output_tolerances = [
             max(float(floor[:n].max()), NOISE_MARGIN * max(float(noise[n - 1].max()), error))
             for n, error in zip(depths, pieces.output_errors(whole), strict=True)
@@ -78,14 +83,14 @@ class GapCheck:
             raise SelfCheckError(self._name, what, first / NOISE_MARGIN, _BLIND / NOISE_MARGIN)
 
     def eager(self) -> float:
-        """The largest error."""
+        """Hold an eager pass against the ordinary ones, and return the largest error."""
         result, _ = self._spliced(replay=False)
         error = self._compare(result)
         self._expected = result
         return error
 
     def replayed(self) -> bool:
-        """Hold a graph's pass against the eager one. False if SGLang replayed no graph."""
+        """Hold a graph's pass against the eager one, and return whether a graph was replayed."""
         result, replayed = self._spliced(replay=True)
         self._compare(result)
         return replayed
@@ -97,7 +102,7 @@ class GapCheck:
             following = int(self._prompt[end]) if end < len(self._prompt) else 0
             tokens = self._prompt[:end]
             with self._prefill(tokens, change, following=following) as done:
-                self._probe.move(done.slots[start:], self._scratch[start:end])
+                self._mover.move(done.slots[start:], self._scratch[start:end])
                 if self._states:
                     pool = self._probe.runner.req_to_token_pool.mamba_pool
                     pool.copy_from(done.req.kv.mamba_pool_idx.view(1), self._state)
@@ -129,13 +134,14 @@ class GapCheck:
         if self._states:
             batch.reqs[0].kv.mamba_cow_src_index = self._state
             batch._collect_deferred_mamba_cow_and_clear(batch.reqs)
-        before = [self._cache.entries.transfer(spans, [0] * len(spans), sources, targets)]
-        after: list[Transfer] = []
-        if windows := self._cache.windows:  # No gap may read more than a span's last window.
+        transfers, lengths = Transfers(self._mover.relocators), [span.length for span in spans]
+        transfers.relocate(PoolKind.ENTRIES, sources, targets, lengths, [0] * len(spans))
+        before, after = transfers.before, transfers.after
+        if windows := self._probe.windows:  # No gap may read more than a span's last window.
             for source, target in zip(sources, targets, strict=True):
                 last = slice(-windows.size, None)
-                before.append(partial(self._probe.move_windows, source[last], target[last]))
-                after.append(partial(self._probe.move_windows, source, target))
+                before.append(partial(self._mover.move_windows, source[last], target[last]))
+                after.append(partial(self._mover.move_windows, source, target))
         return dataclasses.replace(cut(batch, [spans]), before=before, after=after)
 
     def _read(self, slots: torch.Tensor, outputs: list[torch.Tensor]) -> _Result:
@@ -154,6 +160,6 @@ class GapCheck:
         return max(*outputs, float(found.max()))
 
     def _typical(self, by_token: torch.Tensor) -> torch.Tensor:
-        """The median error in the worst piece: a fault takes a gap, another expert one token."""
+        """Return the worst piece's median error. A fault takes a gap, another expert one token."""
         medians = [by_token[..., start:end].median(dim=-1).values for start, end in self._pieces]
         return torch.stack(medians).amax(dim=0)

@@ -1,4 +1,4 @@
-"""Two images for the gap check's prompt: one in a gap, and one in a span."""
+"""Put two images into the gap check's prompt: one in a gap, and one in a span."""
 
 import importlib
 from typing import Any
@@ -6,10 +6,10 @@ from typing import Any
 import torch
 
 from scr.spans import Tokens
-from scr_sglang import compat
-from scr_sglang.seams import Req, Runner
+from scr_sglang.releases import release
+from scr_sglang.sglang_types import Req, Runner
 
-_types = importlib.import_module(compat.media_types())
+_types = importlib.import_module(f"sglang.srt.{release.media_types}")
 _STARTS, _ROWS, _COLUMNS = (26, 43), 3, 4
 _TOKENS = _ROWS * _COLUMNS
 

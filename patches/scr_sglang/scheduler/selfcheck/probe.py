@@ -1,19 +1,25 @@
-"""What the self-checks share: a prompt, the pool's entries, and how far two of them differ."""
+"""Give the self-checks a prompt, the pool's entries, and a measure of how far two differ."""
 
-from collections.abc import Sequence
-from typing import Any
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from scr.plan import MAX_MOVES
+from scr.planning.plan import MAX_MOVES
 from scr.spans import Tokens
 from scr_kernels import Moves
+from scr_sglang.capabilities import Relocators
 from scr_sglang.forward.draft import draft_runner
 from scr_sglang.memory.cache import cache_of
+from scr_sglang.memory.states import States
+from scr_sglang.memory.windows import Windows
 from scr_sglang.profile import loaded
-from scr_sglang.seams import Runner
+from scr_sglang.sglang_types import PoolKind, Runner
 from scr_sglang.support import UnsupportedError
 
 NOISE_MARGIN = 4  # A tolerance, in multiples of the noise that was measured.
@@ -24,7 +30,7 @@ _FLAGS = "--attention-backend or --kv-cache-dtype"
 class SelfCheckError(RuntimeError):
     def __init__(self, check: str, what: str, error: float, tolerance: float) -> None:
         self.finding = f"{what} off by {error:.3g} (relative; {tolerance:.3g} is allowed)"
-        # Keys are turned before any attention backend sees them.
+        # Keys are rotated before any attention backend sees them.
         others = "Serve" if check == "rotation" else f"Try another {_FLAGS}, or serve"
         super().__init__(
             f"Suffix Cache Reuse failed its {check} self-check: {self.finding}. "
@@ -32,8 +38,8 @@ class SelfCheckError(RuntimeError):
         )
 
 
-class Pool:
-    """Per attention layer, `keys` is the part of an entry that may turn and `values` the rest."""
+class ModelEntries:
+    """Per attention layer, `keys` is the part of an entry that may rotate and `values` the rest."""
 
     def __init__(self, runner: Runner) -> None:
         self.runner, pool = runner, runner.token_to_kv_pool
@@ -59,48 +65,78 @@ class Pool:
         self.rounding: float = max(eps, 4 * torch.finfo(runner.dtype).eps)
 
 
+class Scratch(NamedTuple):
+    """These slots hold a prompt's entries between passes, and `state` a hybrid's state."""
+
+    slots: torch.Tensor
+    state: Any
+
+
+@dataclass(frozen=True, slots=True)
+class EntryMover:
+    """It moves entries in every pool with the relocators that the server will use."""
+
+    relocators: Relocators
+    windows: Windows | None
+
+    def move(self, sources: torch.Tensor, targets: torch.Tensor, shift: int = 0) -> None:
+        for relocate in self.relocators[PoolKind.ENTRIES]:
+            relocate(Moves(sources, targets, [len(sources)], [shift]))
+        self.move_windows(sources, targets, shift)
+
+    def move_windows(self, sources: torch.Tensor, targets: torch.Tensor, shift: int = 0) -> None:
+        if self.windows:
+            slots = self.windows.translate(sources), self.windows.translate(targets)
+            for relocate in self.relocators[PoolKind.WINDOWS]:
+                relocate(Moves(*slots, [len(sources)], [shift]))
+
+
 class Probe:
-    """The target's layers, followed by a draft's."""
+    """A probe reads the entries of the target's layers, followed by a draft's."""
 
     def __init__(self, scheduler: Any) -> None:
         self.scheduler = scheduler
         self.cache = cache_of(scheduler)
+        self.states, self.windows = self.cache.pool(States), self.cache.pool(Windows)
         self.runner: Runner = scheduler.tp_worker.model_runner
-        self.pools = [Pool(runner) for runner in (self.runner, draft_runner(scheduler)) if runner]
-        self._keys = [buffer for pool in self.pools for buffer in pool.keys]
-        self._values = [buffer for pool in self.pools for buffer in pool.values]
-        self._sliding = [sliding for pool in self.pools for sliding in pool.sliding]
+        self.models = [
+            ModelEntries(each) for each in (self.runner, draft_runner(scheduler)) if each
+        ]
+        self.profile = self.models[0].profile
+        self._keys = [buffer for model in self.models for buffer in model.keys]
+        self._values = [buffer for model in self.models for buffer in model.values]
+        self._sliding = [sliding for model in self.models for sliding in model.sliding]
         self.names = [
             f"{whose}layer {layer}"
-            for whose, pool in zip(("", "the draft's "), self.pools, strict=False)
-            for layer in pool.layers
+            for whose, model in zip(("", "the draft's "), self.models, strict=False)
+            for layer in model.layers
         ]
-        roundings = [pool.rounding for pool in self.pools for _ in pool.layers]
+        roundings = [model.rounding for model in self.models for _ in model.layers]
         self.rounding = torch.tensor(roundings, device="cpu")
 
     def prompt(self, length: int) -> Tokens:
         vocabulary = self.scheduler.model_config.vocab_size
         return np.random.default_rng(0).integers(0, vocabulary // 2, length)
 
-    def allocate(self, count: int) -> torch.Tensor:
-        """Slots as a row has them, each with one in a window pool."""
-        slots: torch.Tensor = self.cache.entries.table.allocator.alloc(count).to(torch.int64)
-        if windows := self.cache.windows:
-            peers = windows.table.allocator.alloc(count)
-            self.cache.token_to_kv_pool_allocator.set_full_to_swa_mapping(slots, peers)
-        return slots
-
-    def move(self, sources: torch.Tensor, targets: torch.Tensor, shift: int = 0) -> None:
-        self.cache.entries.relocate(Moves(sources, targets, [len(sources)], [shift]))
-        self.move_windows(sources, targets, shift)
-
-    def move_windows(self, sources: torch.Tensor, targets: torch.Tensor, shift: int = 0) -> None:
-        if windows := self.cache.windows:
-            slots = windows.translate(sources), windows.translate(targets)
-            windows.relocate(Moves(*slots, [len(sources)], [shift]))
+    @contextmanager
+    def scratch(self, length: int) -> Iterator[Scratch]:
+        """Lend slots as a row has them, each with one in a window pool, and a hybrid's state."""
+        cache, states = self.cache, self.states
+        count = math.ceil(length / cache.page_size) * cache.page_size
+        slots = cache.entries.table.allocator.alloc(count).to(torch.int64)
+        if self.windows:
+            peers = self.windows.table.allocator.alloc(count)
+            cache.token_to_kv_pool_allocator.set_full_to_swa_mapping(slots, peers)
+        state = states.allocator.alloc(1) if states else None
+        try:
+            yield Scratch(slots[:length], state)
+        finally:
+            cache.token_to_kv_pool_allocator.free(slots)
+            if states:
+                states.allocator.free(state)
 
     def keys(self, slots: torch.Tensor) -> torch.Tensor:
-        """`[layers, slots, elements]`, in float32 on the host. Zeros pad the narrower layers."""
+        """Return `[layers, slots, elements]` in float32 on the host. Zeros pad narrow layers."""
         return _read(self._keys, self._by_layer(slots))
 
     def values(self, slots: torch.Tensor) -> torch.Tensor:
@@ -112,7 +148,7 @@ class Probe:
             _bytes(buffer)[own] = _bytes(poison.to(buffer.dtype))
 
     def _by_layer(self, slots: torch.Tensor) -> list[torch.Tensor]:
-        mapped = self.cache.windows.translate(slots) if self.cache.windows else slots
+        mapped = self.windows.translate(slots) if self.windows else slots
         return [mapped if sliding else slots for sliding in self._sliding]
 
 
@@ -123,7 +159,7 @@ def _read(buffers: Sequence[torch.Tensor], slots: Sequence[torch.Tensor]) -> tor
 
 
 def errors(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
-    """The relative error of each vector along the last dimension."""
+    """Return the relative error of each vector along the last dimension."""
     error = (actual - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-12)
     return error.nan_to_num(nan=torch.inf)
 

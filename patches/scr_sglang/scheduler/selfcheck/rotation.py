@@ -3,6 +3,7 @@
 So its entries at position 1, relocated far away, must be what the model computes there.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -13,18 +14,25 @@ from sglang.srt.layers.radix_attention import RadixAttention
 from triton import knobs
 
 from scr_kernels import KVLayers, Moves, Rope, TorchRelocator, TritonRelocator
+from scr_sglang.capabilities import Relocator, Relocators
 from scr_sglang.forward.splice import Splice
 from scr_sglang.scheduler.inline import prefill
-from scr_sglang.scheduler.selfcheck.probe import NOISE_MARGIN, Probe, SelfCheckError, errors
-from scr_sglang.seams import Batch
+from scr_sglang.scheduler.selfcheck.probe import (
+    NOISE_MARGIN,
+    EntryMover,
+    Probe,
+    SelfCheckError,
+    errors,
+)
+from scr_sglang.sglang_types import Batch, PoolKind
 from scr_sglang.support import UnsupportedError
 
 _FAR = 20_011
 _NO_SINK = -1e4  # A score that takes no weight.
 
 
-def prove_rotation(probe: Probe, scratch: torch.Tensor) -> float:
-    """Give the cache its relocators. Returns the largest error."""
+def prove_rotation(probe: Probe, scratch: torch.Tensor) -> tuple[EntryMover, float]:
+    """Return what moves this model's entries rightly, and the largest error that it leaves."""
     scheduler, token = probe.scheduler, probe.prompt(1)
     far = min(_FAR, scheduler.model_config.context_len - 2)
     with _without_sinks(probe):
@@ -34,22 +42,21 @@ def prove_rotation(probe: Probe, scratch: torch.Tensor) -> float:
             again = probe.values(done.slots)
         with prefill(scheduler, token, _at(1)) as done:
             noise = errors(probe.values(done.slots), again).flatten().cummax(0).values
-            _give_relocators(probe, list(_best_ropes(probe, probe.keys(done.slots), keys, far - 1)))
-            probe.move(done.slots, scratch, far - 1)
+            ropes = _best_ropes(probe, probe.keys(done.slots), keys, far - 1)
+            mover = EntryMover(_relocators(probe, ropes), probe.windows)
+            mover.move(done.slots, scratch, far - 1)
 
     # The model's own angles are float32.
     tolerances = probe.rounding + far * 2.0**-22 + 1e-5 + NOISE_MARGIN * noise
     if (errors(probe.values(scratch), values).flatten() > tolerances).any():
-        raise UnsupportedError(
-            f"{probe.cache.profile.name}, whose values depend on absolute positions"
-        )
+        raise UnsupportedError(f"{probe.profile.name}, whose values depend on absolute positions")
     found = errors(probe.keys(scratch), keys).flatten()
     for layer, error, tolerance in zip(
         probe.names, found.tolist(), tolerances.tolist(), strict=True
     ):
         if error > tolerance:
             raise SelfCheckError("rotation", f"{layer}'s keys are", error, tolerance)
-    return float(found.max())
+    return mover, float(found.max())
 
 
 @contextmanager
@@ -65,47 +72,47 @@ def _without_sinks(probe: Probe) -> Iterator[None]:
         return args, {**kwargs, "sinks": torch.full_like(sinks, _NO_SINK)}
 
     with ExitStack() as hooks:
-        for module in (module for pool in probe.pools for module in pool.runner.model.modules()):
+        for module in (module for model in probe.models for module in model.runner.model.modules()):
             if isinstance(module, RadixAttention):
                 hooks.enter_context(module.register_forward_pre_hook(switch_off, with_kwargs=True))
         yield
 
 
 def _best_ropes(probe: Probe, near: torch.Tensor, far: torch.Tensor, shift: int) -> Iterator[Rope]:
-    """Yield, for each layer, the candidate that turns its `near` key closest to its `far` one."""
+    """Yield, for each layer, the candidate that rotates its `near` key closest to its `far` one."""
     layers = [
-        (pool.profile.ropes.get(layer, [Rope()]), buffer.shape[1:])
-        for pool in probe.pools
-        for layer, buffer in zip(pool.layers, pool.keys, strict=True)
+        (model.profile.ropes.get(layer, [Rope()]), buffer.shape[1:])
+        for model in probe.models
+        for layer, buffer in zip(model.layers, model.keys, strict=True)
     ]
     for (ropes, shape), *pair in zip(layers, near, far, strict=True):
         key, expected = (each[0, : shape.numel()] for each in pair)
         fitting = [rope for rope in ropes if 2 * rope.pairs <= shape[-1]]
-        turned = torch.stack([_turned(key.view(shape), rope, shift) for rope in fitting])
-        yield fitting[int(errors(turned.flatten(1), expected).argmin())]
+        rotated = torch.stack([_rotated(key.view(shape), rope, shift) for rope in fitting])
+        yield fitting[int(errors(rotated.flatten(1), expected).argmin())]
 
 
-def _turned(key: torch.Tensor, rope: Rope, shift: int) -> torch.Tensor:
-    """Turn a key on the host, so that no kernel is compiled for a candidate that loses."""
+def _rotated(key: torch.Tensor, rope: Rope, shift: int) -> torch.Tensor:
+    """Rotate a key on the host, so that no kernel is compiled for a candidate that loses."""
     keys, slots = torch.stack([key, key]), torch.arange(2, device="cpu")
     moves = Moves(slots[:1], slots[1:], [1], [shift])
     TorchRelocator(KVLayers([keys], [keys.clone()], [rope]))(moves)
     return keys[1]
 
 
-def _give_relocators(probe: Probe, ropes: list[Rope]) -> None:
-    cache, rest, relocators = probe.cache, iter(ropes), []
-    for pool in probe.pools:
-        parts: dict[bool, list[tuple[torch.Tensor, torch.Tensor, Rope]]] = {False: [], True: []}
-        for sliding, keys, values in zip(pool.sliding, pool.keys, pool.values, strict=True):
-            parts[sliding].append((keys, values, next(rest)))
-        relocators.append(_relocator(parts[False]))
-        if cache.windows and parts[True]:
-            cache.windows.relocate = _relocator(parts[True])
-    cache.entries.relocators = relocators
+def _relocators(probe: Probe, ropes: Iterator[Rope]) -> Relocators:
+    relocators: dict[PoolKind, list[Relocator]] = defaultdict(list)
+    for model in probe.models:
+        parts = defaultdict(list)
+        for sliding, keys, values in zip(model.sliding, model.keys, model.values, strict=True):
+            kind = PoolKind.WINDOWS if sliding else PoolKind.ENTRIES
+            parts[kind].append((keys, values, next(ropes)))
+        for kind, layers in parts.items():
+            relocators[kind].append(_relocator(layers))
+    return {pool.kind: tuple(relocators[pool.kind]) for pool in probe.cache.pools}
 
 
-def _relocator(parts: list[tuple[torch.Tensor, torch.Tensor, Rope]]) -> Callable[[Moves], None]:
+def _relocator(parts: list[tuple[torch.Tensor, torch.Tensor, Rope]]) -> Relocator:
     layers = KVLayers(*zip(*parts, strict=True))
     triton_runs = layers.device.type == "cuda" or knobs.runtime.interpret
     return (TritonRelocator if triton_runs else TorchRelocator)(layers)

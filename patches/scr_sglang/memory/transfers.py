@@ -1,0 +1,47 @@
+"""Gather the copies that run on the forward stream around a batch's pass."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+
+from scr_kernels import Moves
+from scr_sglang.capabilities import Relocators
+from scr_sglang.sglang_types import PoolKind
+
+Transfer = Callable[[], None]  # It moves entries or states without waiting for the device.
+
+
+class Transfers:
+    def __init__(self, relocators: Relocators) -> None:
+        self._relocators = relocators
+        self.before: list[Transfer] = []
+        self.after: list[Transfer] = []
+
+    def relocate(
+        self,
+        kind: PoolKind,
+        sources: Sequence[torch.Tensor],
+        targets: Sequence[torch.Tensor],
+        lengths: list[int],
+        rotations: list[int],
+    ) -> None:
+        """Move a pool's spans before the pass, in one launch. `rotations` are in positions."""
+        slots = [torch.cat(list(parts)).to(torch.int64) for parts in (sources, targets)]
+        moves = Moves(slots[0], slots[1], lengths, rotations)
+        self.before += [_using(partial(own, moves), slots) for own in self._relocators[kind]]
+
+    def afterwards(self, work: Transfer, *slots: torch.Tensor) -> None:
+        self.after.append(_using(work, slots))
+
+
+def _using(work: Transfer, slots: Sequence[torch.Tensor]) -> Transfer:
+    """Return `work` for the forward stream, though `slots` were allocated on the scheduler's."""
+
+    def transfer() -> None:
+        work()
+        for tensor in slots:
+            if tensor.is_cuda:
+                tensor.record_stream(torch.cuda.current_stream())
+
+    return transfer

@@ -1,0 +1,58 @@
+"""An adapter hides all that differs between SGLang's releases."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any
+
+from scr_sglang.sglang_types import PoolKind
+
+Amounts = Mapping[PoolKind, int]  # In the unit that SGLang counts for each pool.
+
+
+class Release(ABC):
+    # Where things are, under `sglang.srt`.
+    schedule_policy: str  # The class that sorts the waiting queue.
+    prefill_adder: str
+    request_class: str
+    media_types: str  # The module of `MultimodalDataItem` and its kin.
+
+    held_windows: str  # The method by which the leak check asks for sessions' window slots.
+    batch_options: Mapping[str, Any]  # What else `ScheduleBatch.init_new` requires.
+    hashes_image_shapes: bool
+    splits_draft_prefills: bool
+
+    @abstractmethod
+    def shortfall(self, request: Any, free: Amounts) -> Amounts:
+        """Return what an eviction request lacks in each pool, given how much is `free` there."""
+
+    @abstractmethod
+    def after_freeing(self, request: Any, freed: Amounts) -> Any:
+        """Return the same eviction request, once this much has become available."""
+
+    @abstractmethod
+    def room_for(self, kind: PoolKind, wanted: int, free: int) -> Any:
+        """Return the eviction request after which `wanted` of a pool is free."""
+
+    @abstractmethod
+    def add_evicted(self, result: Any, kind: PoolKind, amount: int) -> int:
+        """Count `amount` in an eviction's result, and return that pool's total."""
+
+    @abstractmethod
+    def window_budget(self, adder: Any) -> int:
+        """Return the slots of the window pool that the batch has yet to claim."""
+
+    @abstractmethod
+    def window_key(self) -> Any:
+        """Return the name under which a row notes where its own window entries begin."""
+
+    @abstractmethod
+    def rebind_indices(self, runner: Any, forward_batch: Any) -> dict[str, Any]:
+        """Make the batch's cached KV indices follow its sequences, and return those fields."""
+
+    def attends_both_ways(self, req: Any) -> bool:
+        """Return whether some of the prompt's tokens attend to later ones."""
+        return False
+
+    def mend_backend(self, backend: Any) -> None:
+        """Work around the release's faults in the attention backend that prefills."""
+        return

@@ -1,0 +1,1 @@
+"""Hold all that the plugin knows of one request in the scheduler."""

@@ -1,1 +1,0 @@
-"""Name what a prompt changed, and decide which entries the change lets it reuse."""

@@ -1,0 +1,1 @@
+"""Tell whose request it is, and which session it belongs to."""

@@ -1,0 +1,134 @@
+"""Decide the order in which sessions give up a pool's pages."""
+
+import math
+from collections import OrderedDict
+from collections.abc import Callable
+from itertools import islice
+from typing import Generic, Protocol, TypeVar
+
+from scr.pages.ledger import PageLedger, Pages
+
+
+class Clock:
+    """The clock counts uses of records and of the radix tree's nodes, alike on all ranks."""
+
+    def __init__(self) -> None:
+        self._now = 0
+
+    def tick(self) -> int:
+        self._now += 1
+        return self._now
+
+
+class Holder(Protocol):
+    pages: Pages  # Eviction takes them from the end.
+
+
+H = TypeVar("H", bound=Holder)
+
+
+class EvictionOrder(Generic[H]):
+    """This orders the holders of a ledger's pages: the spare first, then all by their last use.
+
+    Eviction tells `shrunk` of each holder that it has touched. One that has no pages keeps its
+    place until its turn comes, and then leaves.
+    """
+
+    def __init__(
+        self, ledger: PageLedger, clock: Clock, shrunk: Callable[[H], None], least: int = 1
+    ) -> None:
+        """`least` pages are taken at a time, or each decoding step would come back for one."""
+        self.ledger = ledger
+        self.evicting: Callable[[H], None] | None = None  # Hears first. It may drop holders.
+        self._clock, self.shrunk, self._least = clock, shrunk, least
+        self._used_at: OrderedDict[H, int] = OrderedDict()  # Least recent first.
+        self._spare: OrderedDict[H, None] = OrderedDict()
+
+    def __contains__(self, holder: H) -> bool:
+        return holder in self._used_at
+
+    def add(self, holder: H, *, spare: bool = False) -> None:
+        self.ledger.retain(holder.pages)
+        self._used_at[holder] = self._clock.tick()
+        self.set_spare(holder, spare)
+
+    def used(self, holder: H) -> None:
+        if holder in self._used_at:
+            self._used_at[holder] = self._clock.tick()
+            self._used_at.move_to_end(holder)
+
+    def set_spare(self, holder: H, spare: bool) -> None:
+        if spare and holder in self._used_at and len(holder.pages):
+            self._spare[holder] = None
+        else:
+            self._spare.pop(holder, None)
+
+    def defer(self, holder: H) -> None:
+        """If it is spare, let it go after the others that are."""
+        if holder in self._spare:
+            self._spare.move_to_end(holder)
+
+    def is_spare(self, holder: H) -> bool:
+        return holder in self._spare
+
+    def oldest_spare(self) -> H | None:
+        return next(iter(self._spare), None)
+
+    def keep_only(self, holder: H, start: int, end: int) -> None:
+        """Give up the holder's pages outside `[start, end)`."""
+        pages, holder.pages = holder.pages, holder.pages[start:end]
+        self.ledger.release(pages[:start])
+        self.ledger.release(pages[max(start, end) :])
+        if not len(holder.pages):
+            self._spare.pop(holder, None)
+
+    def drop(self, holder: H) -> None:
+        self.keep_only(holder, 0, 0)
+        self._used_at.pop(holder, None)
+
+    def evict(self, pages: int, *, before: float = math.inf) -> int:
+        """Free up to `pages` of the spare and of those last used `before`. Return how many."""
+        held = self.ledger.idle
+        for order in (self._spare, self._used_at):
+            pinned = 0
+            while (short := pages - held + self.ledger.idle) > 0:
+                holder = next(islice(order, pinned, None), None)
+                if holder is None or (order is self._used_at and self._used_at[holder] >= before):
+                    break
+                count = self.ledger.loose_end(holder.pages, max(short, self._least))
+                if len(holder.pages) and not count:
+                    pinned += 1
+                    continue
+                end = len(holder.pages) - count
+                if not self._announce(holder):
+                    continue
+                self.keep_only(holder, 0, end)
+                if order is self._used_at and not len(holder.pages):
+                    self.drop(holder)
+                self.shrunk(holder)
+        if (
+            (short := pages - held + self.ledger.idle) > 0
+            and self.ledger.idle
+            and before == math.inf
+        ):
+            self._evict_before_pins(short)
+        return held - self.ledger.idle
+
+    def trim(self, fraction: float) -> None:
+        """Evict until idle pages are at most this share of the pool."""
+        self.evict(self.ledger.idle - int(fraction * self.ledger.capacity))
+
+    def _announce(self, holder: H) -> bool:
+        """Announce the holder's eviction, and return whether it is still here afterwards."""
+        if self.evicting is not None:
+            self.evicting(holder)
+        return holder in self._used_at
+
+    def _evict_before_pins(self, pages: int) -> None:
+        """Drop holders that end in a pinned page, since SGLang counts on their idle ones."""
+        target = self.ledger.idle - pages
+        for holder in list(self._used_at):
+            wanted = self.ledger.idle > target and not self.ledger.all_pinned(holder.pages)
+            if wanted and self._announce(holder):
+                self.drop(holder)
+                self.shrunk(holder)

@@ -1,0 +1,1 @@
+"""Decide which of a record's entries a prompt reuses."""

@@ -1,0 +1,1 @@
+"""Describe what a session remembers, and compare a new prompt with it."""

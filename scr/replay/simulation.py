@@ -1,0 +1,133 @@
+"""Serve requests with the server's sessions and planner, but no model."""
+
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Protocol
+
+import numpy as np
+
+from scr.config import Settings
+from scr.images import Images
+from scr.naming.template import Template
+from scr.pages.ledger import Pages
+from scr.planning.plan import Bounds, Plan
+from scr.planning.select import Choice
+from scr.records.match import Match
+from scr.records.record import Record, Snapshot
+from scr.report import Reason, Report, State
+from scr.sessions.lease import Lease
+from scr.sessions.lineage import Lineage
+from scr.sessions.registry import Session, SessionKey
+from scr.sessions.request import SessionRequest
+from scr.sessions.store import Remains, SessionStore
+from scr.spans import Tokens
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    key: SessionKey
+    tokens: Tokens  # The prompt, and the reply as far as it is fed to the model.
+    prompt_len: int
+    settings: Settings
+    plain: Reason | None = None  # Why it has no session.
+    exact: bool = False
+    images: Images = ()
+
+    @property
+    def prompt(self) -> Tokens:
+        return self.tokens[: self.prompt_len]
+
+
+class Memory(Protocol):
+    """A memory models the KV pool and the radix tree, with pages of one token."""
+
+    store: SessionStore
+    hybrid: bool
+
+    def match(self, request: Request) -> int:
+        """Return how many of the prompt's tokens the tree has, and lock them."""
+
+    def in_tree(self, request: Request, record: Record) -> int:
+        """Return how much of the record's exact part the tree still has."""
+
+    def make_room(self, request: Request, start: int, choice: Choice | None = None) -> bool:
+        """Evict for the tokens from `start` on. Return whether they fit beside the sources."""
+
+    def insert(self, request: Request, end: int) -> None:
+        """Give the tree the request's first `end` tokens."""
+
+    def adopt(self, lease: Lease, count: int) -> Pages:
+        """Return the pages that the lease borrows, followed by `count` new ones."""
+
+    def finish(self, request: Request, end: int, session: Session) -> None:
+        """Do what follows once the request's record is kept."""
+
+
+@dataclass(frozen=True, slots=True)
+class Simulation:
+    """Requests come one at a time. A hybrid's pool of states never fills."""
+
+    memory: Memory
+    max_moves: int
+    template: Template = field(default_factory=Template)
+
+    def serve(self, request: Request) -> tuple[Report, Match | None]:
+        memory, store, length = self.memory, self.memory.store, len(request.tokens)
+        prefix_len = memory.match(request)
+        if request.plain is not None:
+            memory.make_room(request, prefix_len)
+            memory.insert(request, length)
+            return Report(request.prompt_len, prefix_len, (), request.plain), None
+
+        session = store.sessions.join(request.key, 0, fresh=request.exact)
+        own = SessionRequest(store, session, request.settings, self.template, images=request.images)
+        own.arrive(request.prompt)
+        choice = Choice(Plan(reason=Reason.EXACT))
+        if not request.exact:
+            choice = own.plan(
+                request.prompt, prefix_len, partial(self._bounds, request, prefix_len)
+            )
+        choice, lease = self._admit(request, choice, prefix_len)
+        own.prefilled(choice.match)
+
+        plan, match, exact_end = choice.plan, choice.match, min(choice.plan.start, length)
+        memory.insert(request, exact_end)
+        remains, lineage = Remains(length, snapshots=self._snapshots(request, choice)), None
+        if lease and match:
+            lease.release_sources()
+            remains.pages = memory.adopt(lease, length - max(exact_end, lease.borrowed_end))
+            lineage = Lineage(match, plan, prefix_len)
+        own.keep(request.tokens, request.prompt_len, remains, match, lineage)
+        store.pages.ledger.unpin(remains.pages)
+        store.trim()
+        memory.finish(request, exact_end, session)
+        return plan.report(request.prompt_len, prefix_len), match
+
+    def _bounds(self, request: Request, prefix_len: int, match: Match) -> Bounds:
+        length, in_tree = request.prompt_len, self.memory.in_tree(request, match.record)
+        return Bounds(length, prefix_len, length - 1, in_tree, self.max_moves, self.memory.hybrid)
+
+    def _admit(
+        self, request: Request, choice: Choice, prefix_len: int
+    ) -> tuple[Choice, Lease | None]:
+        """Pin the sources and make room beside them, or else go on without spans."""
+        if choice.match and choice.plan.spans:
+            lease = Lease.take(
+                self.memory.store.pages.ledger, choice.match, choice.plan, prefix_len
+            )
+            if self.memory.make_room(request, lease.borrowed_end, choice):
+                return choice, lease
+            lease.release()
+            choice = Choice(Plan(reason=Reason.ALLOCATION_FAILED), choice.match)
+        self.memory.make_room(request, prefix_len)
+        return choice, None
+
+    def _snapshots(self, request: Request, choice: Choice) -> list[Snapshot]:
+        if not self.memory.hybrid:
+            return []
+        places: list[tuple[State, int]] = [("checkpoint", stop) for stop in choice.plan.stops]
+        places.append(("prompt", request.prompt_len))
+        if len(request.tokens) > request.prompt_len:
+            places.append(("reply", len(request.tokens)))
+        slot, age = np.zeros(1, dtype=np.int64), choice.plan.state_age(choice.match)
+        return [Snapshot(*place, slot, age) for place in places]

@@ -1,0 +1,1 @@
+"""Keep sessions and their records, from a request's arrival to their eviction."""

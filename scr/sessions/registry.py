@@ -1,0 +1,137 @@
+"""The registry knows which sessions exist, and ends them.
+
+Nothing here reads a clock or depends on hash order, so tensor-parallel ranks that see the same
+requests make the same decisions.
+"""
+
+import math
+from collections import OrderedDict, deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from scr.config import Settings
+from scr.records.index import RecordIndex
+from scr.records.record import Record
+from scr.spans import Tokens
+
+
+class SessionKey(NamedTuple):
+    """Entries pass only between requests that agree on all of this."""
+
+    session_id: str | int  # A number if it was inferred, so that no client can name it.
+    cache_salt: str | None = None
+    extra_key: str | None = None
+    adapter: str | None = None
+    api_key: str = ""  # A digest,
+    user: str = ""  # and so is this.
+    agent: str | None = None  # Of a subagent.
+
+    @property
+    def salt(self) -> str:
+        """Return what must be the same for requests to share exact prefixes."""
+        return ascii((self.cache_salt, self.extra_key, self.adapter))
+
+    @property
+    def names(self) -> list[str | int]:
+        """Return the ids by which the session can be closed."""
+        return [self.session_id, *([f"{self.session_id}/{self.agent}"] if self.agent else [])]
+
+
+@dataclass(eq=False, slots=True)
+class Session:
+    """A session holds one conversation's records. Once closed it has none and accepts none."""
+
+    key: SessionKey
+    last_used: float
+    records: RecordIndex = field(default_factory=RecordIndex)
+    version: int = 0  # Rises whenever a plan made from its records may have become wrong.
+    closed: bool = False
+    # The start of the text that recent edits replaced, and where it stood. If a prompt has such
+    # text again, the session `returns` to old records, and none of them is spare any more.
+    replaced: deque[tuple[int, bytes]] = field(default_factory=lambda: deque(maxlen=64))
+    returns: bool = False
+    inherits: bool = True  # Whether, as a subagent, it may borrow its parent's entries.
+
+
+class SessionRegistry:
+    def __init__(self, settings: Settings, closing: Callable[[Session], None]) -> None:
+        self._settings, self._closing = settings, closing
+        self._all: OrderedDict[SessionKey, Session] = OrderedDict()  # Least recent first.
+        self._new: OrderedDict[SessionKey, Session] = OrderedDict()  # With one request so far.
+        self._by_id: dict[str | int, dict[Session, None]] = {}
+        self._now = -math.inf
+
+    def __len__(self) -> int:
+        return len(self._all)
+
+    def join(self, key: SessionKey, now: float, *, fresh: bool = False) -> Session:
+        """Return the session of a request that arrived at `now`. `fresh` replaces an old one."""
+        self._now = max(self._now, now)
+        deadline = self._now - self._settings.session_ttl
+        while self._all and _first(self._all).last_used < deadline:
+            self.close(_first(self._all))
+        known = self._all.get(key)
+        for session in list(self._by_id.get(key.names[-1], ())) if fresh else ():
+            # Subagents may have borrowed the entries that are to be forgotten.
+            if key in (session.key, session.key._replace(agent=None)):
+                self.close(session)
+        if key not in self._all:
+            self._make_room()
+            self._all[key] = self._new[key] = Session(key, self._now, inherits=not fresh)
+            for name in key.names:
+                self._by_id.setdefault(name, {})[self._all[key]] = None
+        if known:
+            self._new.pop(key, None)
+        self.touch(self._all[key])
+        return self._all[key]
+
+    def parent(self, session: Session) -> Session | None:
+        if session.key.agent is None or session.closed or not session.inherits:
+            return None
+        return self._all.get(session.key._replace(agent=None))
+
+    def inheritance(self, session: Session, prompt: Tokens) -> list[Record]:
+        """Return the parent's records whose approximate part a subagent's prompt continues."""
+        parent = self.parent(session)
+        nearest = parent.records.nearest(prompt) if parent else []
+        return [record for common, record in nearest if record.exact_len < common < len(prompt)]
+
+    def touch(self, session: Session) -> None:
+        session.last_used = self._now
+        self._all.move_to_end(session.key)
+
+    def close(self, session: Session) -> None:
+        key = session.key
+        del self._all[key]
+        for name in key.names:
+            del self._by_id[name][session]
+            if not self._by_id[name]:
+                del self._by_id[name]
+        self._new.pop(key, None)
+        session.closed = True
+        self._closing(session)
+
+    def end(self, session_id: str, api_key: str = "", user: str = "") -> None:
+        """Close the session and its subagents, under every salt and adapter.
+
+        With the digest of an API key or a user, spare the sessions that belong to another.
+        """
+        for session in list(self._by_id.get(session_id, ())):
+            owners = (api_key, session.key.api_key), (user, session.key.user)
+            if not any(asker and owner and asker != owner for asker, owner in owners):
+                self.close(session)
+
+    def end_all(self) -> None:
+        while self._all:
+            self.close(_first(self._all))
+
+    def _make_room(self) -> None:
+        """A stream of new ids can take a quarter of the places, and then pushes out its own."""
+        if len(self._all) >= self._settings.max_sessions:
+            crowded = 4 * len(self._new) >= self._settings.max_sessions
+            self.close(_first(self._new if crowded else self._all))
+
+
+def _first(sessions: OrderedDict[SessionKey, Session]) -> Session:
+    return next(iter(sessions.values()))
