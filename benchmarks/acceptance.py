@@ -1,4 +1,4 @@
-"""Is it right and fast on this machine? One report to paste, meant to take ten minutes on a GPU.
+"""Check that the plugin is right and fast on this machine, in about ten minutes on a GPU.
 
 Without a GPU it runs small, and judges no speed. Flags after `--` go to every server.
 """
@@ -72,7 +72,7 @@ def chain_row(
     flags: list[str],
     spawn: server.Spawn | None,
 ) -> Row:
-    """A session of random edits on a tiny model, each answer held against Transformers."""
+    """Send random edits to a tiny model, and hold each answer against Transformers."""
     dtype, check = "float16" if GPU else "float32", f"oracle chain, {kind}, graphs {graphs}"
     own = ["--model-path", model, "--dtype", dtype, "--scr-prefill-graphs", graphs]
     own += ["--scr-reuse", "all"]  # Most random edits are corrections.
@@ -136,7 +136,7 @@ def speed_rows(folder: Path, args: argparse.Namespace, spawn: server.Spawn | Non
 
 
 def last_words(error: Exception) -> str:
-    """For the report. All of it goes to the terminal."""
+    """Return the error's end for the report, and print all of it to the terminal."""
     print(error, file=sys.stderr)
     lines = str(error).splitlines() or [repr(error)]
     return next((line for line in reversed(lines) if "Error" in line), lines[-1])[:300]

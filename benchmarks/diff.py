@@ -1,4 +1,4 @@
-"""The diff against `difflib`, and how the time to diff and plan grows."""
+"""Time the diff against `difflib`, and show how the time to diff and plan grows."""
 
 import argparse
 import difflib
@@ -27,7 +27,7 @@ SMALL, LARGE = 128_000, 1_280_000
 
 
 def real_text(tokens: int) -> Tokens:
-    """Python's standard library."""
+    """Return tokens of Python's standard library."""
     renderer, parts = Renderer(DEFAULT_MODEL), []
     for file in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")):
         parts.append(renderer.encode(file.read_text(errors="replace")))
@@ -37,7 +37,7 @@ def real_text(tokens: int) -> Tokens:
 
 
 def edited(old: Tokens) -> Tokens:
-    """Six blocks replaced by short new text, and two of those that stay swapped."""
+    """Replace six blocks by short new text, and swap two of those that stay."""
     random, parts = np.random.default_rng(0), np.array_split(old, 14)[::2]
     parts[2], parts[4] = parts[4], parts[2]
     pieces = [piece for part in parts for piece in (part, random.integers(0, 40_000, 21))]
@@ -45,14 +45,14 @@ def edited(old: Tokens) -> Tokens:
 
 
 def diff_seconds(old: Tokens) -> tuple[float, float]:
-    """The best of several runs, and the share of the new sequence that was found."""
+    """Return the best of several runs, and the share of the new sequence that was found."""
     new = edited(old)
     run = partial(find_runs, old, new, MIN_RUN)
     return min(timeit.repeat(run, number=1, repeat=9)), total_length(run()) / len(new)
 
 
 def plan_seconds(old: Tokens) -> tuple[float, float]:
-    """The same for a whole plan, with its repairs."""
+    """Time a whole plan, with its repairs, as `diff_seconds` times the diff."""
     new, record = edited(old), Record.fresh(old, len(old), len(old), NO_PAGES)
 
     def run() -> Plan:

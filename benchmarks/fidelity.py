@@ -1,4 +1,4 @@
-"""How far do reused entries move a model's next-token distribution from an exact prefill's?"""
+"""Measure how far reused entries move a model's next-token distribution from the exact one."""
 
 import argparse
 import random
@@ -54,7 +54,7 @@ def measures(case: Case, exact: Outcome, outcome: Outcome) -> dict[str, float]:
 def summarise(
     cases: list[Case], rows: dict[str, list[dict[str, float]]]
 ) -> dict[str, dict[str, Any]]:
-    """Means with 95% intervals, from a bootstrap that draws the same cases for every arm.
+    """Return means with 95% intervals, from a bootstrap that draws the same cases for each arm.
 
     Edits of one prompt are not independent, so they are drawn together.
     """

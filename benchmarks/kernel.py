@@ -1,4 +1,4 @@
-"""The relocation kernel against a plain device copy of as many bytes. Needs torch and triton."""
+"""Time the relocation kernel against a plain device copy. This needs only torch and triton."""
 
 import argparse
 import statistics
@@ -24,7 +24,7 @@ SHAPES = {
 
 
 def seconds(work: Callable[[], object], repeats: int) -> float:
-    """The median wall time, host work and launch included."""
+    """Return the median wall time, host work and launch included."""
     wait = torch.cuda.synchronize if torch.cuda.is_available() else lambda: None
     times = []
     for _ in range(repeats + 1):
@@ -37,7 +37,7 @@ def seconds(work: Callable[[], object], repeats: int) -> float:
 
 
 def measure(name: str, tokens: int, dtype: torch.dtype, device: str) -> dict[str, float]:
-    """Seconds for a copy and for each relocator that runs at speed, and the `bytes` moved."""
+    """Return the `bytes` moved, and the seconds of a copy and of each relocator that runs fast."""
     layers, heads, size, rotary = SHAPES[name]
     pool = torch.ones(2 * layers, 2 * tokens, heads, size, dtype=dtype, device=device)
     rope = Rope(tuple((1e6 ** -(torch.arange(0, rotary, 2) / rotary)).tolist()))

@@ -1,4 +1,4 @@
-"""What naming the changes adds to the time that a plan takes, at 128K tokens."""
+"""Measure what naming the changes adds to the time that a plan takes, at 128K tokens."""
 
 import argparse
 import random
@@ -28,7 +28,7 @@ CLEARED = "[Old tool result content cleared]"
 
 
 def edits(renderer: Renderer) -> Iterator[tuple[str, Tokens, Tokens]]:
-    """A coding agent's session of 100 steps, with Python's standard library as its text."""
+    """Make edits to a coding agent's session of 100 steps, whose text is Python's library."""
     text = diff.real_text(2 * diff.SMALL)
     taken = 0
 
@@ -73,7 +73,7 @@ def edits(renderer: Renderer) -> Iterator[tuple[str, Tokens, Tokens]]:
 
 
 def best_of(*runs: Callable[[], object]) -> list[float]:
-    """They take turns, so that a slow spell of the machine meets all alike."""
+    """Time the tasks in turn, so that a slow spell of the machine meets all alike."""
     rounds = [[timeit.timeit(run, number=1) for run in runs] for _ in range(25)]
     return list(map(min, zip(*rounds, strict=True)))
 

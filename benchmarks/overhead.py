@@ -1,4 +1,4 @@
-"""What the plugin costs where it cannot help: a patched server against a stock one.
+"""Measure what the plugin costs where it cannot help, on a patched and a stock server.
 
 Both get the same waves of concurrent requests, in turn. Intervals are 95%, from a bootstrap
 over the waves. Flags after `--` go to both servers.

@@ -1,4 +1,4 @@
-"""How long does a request wait for the idle refresh, compared with one chunk of it?
+"""Measure how long a request waits for the idle refresh, compared with one chunk of it.
 
 Short requests arrive at random moments of a long session's refresh. A wait is the time to the
 first token, less the median on the idle server. A chunk costs more the deeper it lies, so each
@@ -31,7 +31,7 @@ def chunks_done(client: Client, chunk: int) -> int:
 
 
 def one_refresh(client: Client, chunk: int, count: int, seed: int) -> list[tuple[float, float]]:
-    """Per request: its wait, and the time of the chunk that it met."""
+    """Return each request's wait, and the time of the chunk that it met."""
     editor, rng = Editor(seed), random.Random(seed)
     idle = statistics.median(probe(client, editor) for _ in range(9))
     # The edited turn computes its first tokens exactly, and the refresh begins after them.

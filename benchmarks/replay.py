@@ -1,4 +1,4 @@
-"""Does `scr replay` take time in proportion to a log's length, and memory that does not grow?
+"""Measure how the time and the memory of `scr replay` grow with a log's length.
 
 Other flags go to `scr replay`.
 """
@@ -15,7 +15,7 @@ TURNS = 5
 
 
 def write_log(path: Path, requests: int) -> None:
-    """Short conversations, ten at a time, with a timestamp. One in twenty has text to reuse."""
+    """Write short conversations with a timestamp, ten at a time. One in twenty can reuse text."""
     with path.open("w") as log:
         for number in range(requests):
             block, place = divmod(number, 10 * TURNS)

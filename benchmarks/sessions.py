@@ -1,4 +1,4 @@
-"""Does the scheduler's work for a request grow with the number of sessions?"""
+"""Measure whether the scheduler's work for a request grows with the number of sessions."""
 
 import argparse
 import statistics
@@ -19,7 +19,7 @@ SHARED, OWN, REPLY = 600, 800, 200
 
 
 class World:
-    """Conversations that share their start, and hold the rest in pages of their own."""
+    """Its conversations share their start, and hold the rest in pages of their own."""
 
     def __init__(self, sessions: int) -> None:
         self._random = np.random.default_rng(0)

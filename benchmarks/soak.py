@@ -1,4 +1,4 @@
-"""A seeded storm of edits and faults against the real server, with strict memory checks on.
+"""Send a seeded storm of edits and faults to the real server, with strict memory checks on.
 
 Every conversation shares a system prompt and a document with all others, and every answer is
 held against a Transformers oracle that knows only its own conversation. So an entry from

@@ -1,4 +1,4 @@
-"""Does SCR ever compute more than stock SGLang? Counts tokens, so a tiny model will do.
+"""Check that SCR computes no more than stock SGLang. It counts tokens, so a tiny model will do.
 
 Flags after `--` go to the server.
 """

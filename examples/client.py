@@ -1,4 +1,4 @@
-"""Two turns of one session. The second drops a tool's output from the middle of the chat.
+"""Send two turns of one session. The second drops a tool's output from the middle of the chat.
 
 Start `scr serve`, then run `python examples/client.py [URL]`.
 """

@@ -1,1 +1,1 @@
-"""Suffix Cache Reuse: the decisions, as plain Python and NumPy. Nothing here imports SGLang."""
+"""This package makes the decisions, in plain Python and NumPy. It never imports SGLang."""

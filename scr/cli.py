@@ -1,4 +1,4 @@
-"""The `scr` command."""
+"""Run the command `scr`."""
 
 import argparse
 import importlib
@@ -13,7 +13,7 @@ from scr.text import printable
 
 
 def serve_parser() -> argparse.ArgumentParser:
-    """The flags that `scr serve` adds to SGLang's. Values are checked by `Settings`."""
+    """Return a parser of the flags that `scr serve` adds to SGLang's."""
     parser = argparse.ArgumentParser(
         prog="scr serve",
         usage="scr serve [MODEL] [any SGLang flag] [--scr-... flags]",

@@ -1,8 +1,8 @@
 """Find the runs of an old token sequence that survive in a new one, in any order.
 
-The old sequence is cut into aligned blocks, and every block of the new one, aligned or not, is looked up among
-them by hash. A run of at least `2 * block - 1` tokens must contain a whole block, so it gives
-a seed. Seeds are grown by comparing tokens: a hash only ever suggests where to look.
+The old sequence is cut into aligned blocks, and every block of the new one, aligned or not, is
+looked up among them by hash. A run of at least `2 * block - 1` tokens must contain a whole block,
+so it gives a seed. Seeds are grown by comparing tokens: a hash only ever suggests where to look.
 
 Time is near-linear on any input, because blocks that recur often give few seeds and both the seeds
 and the work of growing them are capped. Hitting a cap loses reuse, never correctness.
@@ -28,7 +28,7 @@ _MULTIPLIER = 0x9E3779B97F4A7C15
 
 
 def common_prefix(a: Tokens, b: Tokens) -> int:
-    """Length of the common prefix, in time proportional to that length."""
+    """Return the length of the common prefix, in time proportional to that length."""
     limit, start, step = min(len(a), len(b)), 0, 256
     while start < limit:
         end = min(start + step, limit)
@@ -41,7 +41,7 @@ def common_prefix(a: Tokens, b: Tokens) -> int:
 
 
 def find_runs(old: Tokens, new: Tokens, min_length: int) -> list[Span]:
-    """Runs of at least `min_length` tokens common to both, in target order.
+    """Return runs of at least `min_length` tokens common to both, in target order.
 
     Targets do not overlap. Where candidates do, the longest wins, and then the one that moved
     least, so a repeated stretch follows the copy whose surroundings survive with it.
@@ -85,7 +85,7 @@ def block_hashes(tokens: Tokens, block: int, aligned: bool) -> Hashes:
 
 
 class _BlockIndex:
-    """The old sequence's aligned blocks, in buckets of equal hash."""
+    """This holds the old sequence's aligned blocks, in buckets of equal hash."""
 
     def __init__(self, old: Tokens, block: int) -> None:
         self.block = block
@@ -127,14 +127,14 @@ class _BlockIndex:
         return np.concatenate(targets), np.concatenate(buckets)
 
     def sample(self, bucket: int, near: int) -> list[int]:
-        """A common block's most promising copies: the nearest, the first and the last."""
+        """Return a common block's most promising copies: the nearest, the first and the last."""
         sources = self.sources[self.first[bucket] :][: self.copies[bucket]]
         nearest = min(int(np.searchsorted(sources, near)), len(sources) - 1)
         return list(dict.fromkeys(sources[[nearest, 0, -1]].tolist()))
 
 
 def _chains(index: _BlockIndex, targets: Indices, buckets: Indices) -> Iterator[list[int]]:
-    """Seeds merged where they follow each other, as `[source, target, length]`, longest first."""
+    """Merge seeds that follow each other into `[source, target, length]`, longest first."""
     if not len(targets):
         return
     # Text that survives has a seed per block. Where there are far more, a sample will do.
@@ -155,7 +155,7 @@ def _chains(index: _BlockIndex, targets: Indices, buckets: Indices) -> Iterator[
 
 
 class _Grower:
-    """Grows seeds into maximal runs, within the diff's budget of work."""
+    """It grows seeds into maximal runs, within the diff's budget of work."""
 
     def __init__(self, old: Tokens, new: Tokens, block: int) -> None:
         self.runs: list[Span] = []
@@ -169,12 +169,12 @@ class _Grower:
         return self._seeds_left <= 0 or self._tokens_left <= 0
 
     def reach(self, target: int) -> int:
-        """The furthest end of a run found so far that starts by `target`."""
+        """Return the furthest end of a run found so far that starts by `target`."""
         starts, ends = self._bounds[:, : len(self.runs)]
         return int(ends.max(where=starts <= target, initial=0))
 
     def holds(self, target: int, length: int) -> bool:
-        """Whether a run found so far contains the seed and is longer than it can become.
+        """Return whether a run found so far contains the seed and is longer than it can become.
 
         A chain of seeds grows by less than a block on each side.
         """

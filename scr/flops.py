@@ -1,4 +1,4 @@
-"""Modelled FLOPs of a turn, counted as in "Context Language Models" (arXiv 2609.37725)."""
+"""Model a request's FLOPs, counted as in "Context Language Models" (arXiv 2609.37725)."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from scr.spans import Gap, gaps_within
 
 
 class _Shape(BaseModel):
-    """The fields of a Transformers text config that the FLOP model reads."""
+    """These are the fields of a Transformers text config that the FLOP model reads."""
 
     hidden_size: int
     num_hidden_layers: int
@@ -106,5 +106,5 @@ class FlopModel:
         return self.of_gaps(gaps_within(report.spans, report.prefix_tokens, end))
 
     def saved(self, report: Report) -> float:
-        """What a prefix cache with the same prefix would have spent on the spans."""
+        """Return what a prefix cache with the same prefix would have spent on the spans."""
         return self.of_gaps((span.target, span.end) for span in report.spans)

@@ -1,4 +1,4 @@
-"""Images in a prompt. Under mRoPE one takes fewer positions than it has tokens."""
+"""Locate the images in a prompt. Under mRoPE one takes fewer positions than it has tokens."""
 
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -21,12 +21,15 @@ Images = Sequence[Image]  # In order.
 
 
 def position(images: Images, index: int) -> int:
-    """Of a token of text. For one of an image, the same but for an amount that the image fixes."""
+    """Return the mRoPE position of the token at `index`.
+
+    In an image, it is off by a fixed amount.
+    """
     return index - sum(end - start - max(grid) for start, end, grid in images if end <= index)
 
 
 def whole(spans: Iterable[Span], images: Images) -> list[Span]:
-    """Each span without the images that it has only a part of. It may be left empty."""
+    """Return each span without the images that it has only a part of. It may be left empty."""
     return [
         span.clip(_around(images, span.target).end, _around(images, span.end).start)
         for span in spans
@@ -34,7 +37,7 @@ def whole(spans: Iterable[Span], images: Images) -> list[Span]:
 
 
 def nearer_edge(images: Images, index: int) -> int:
-    """`index`, or if that would cut an image, its start or its end."""
+    """Return `index`, or if that would cut an image, its start or its end."""
     start, end, _ = _around(images, index)
     return start if index - start <= end - index else end
 

@@ -1,4 +1,4 @@
-"""What is known of a model from its config. The server and `scr replay` share it."""
+"""Read what a model's config tells, for the server and for `scr replay`."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

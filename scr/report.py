@@ -1,4 +1,4 @@
-"""The report that every response carries."""
+"""Every response carries this report."""
 
 from dataclasses import dataclass
 from enum import StrEnum
@@ -11,7 +11,7 @@ State = Literal["prompt", "reply", "checkpoint"]
 
 
 class Edit(StrEnum):
-    """The kinds of change. All but the last make room. docs/fidelity.md defines each."""
+    """All of these kinds of change but the last make room. docs/fidelity.md defines each."""
 
     TOOL_OUTPUT = "tool_output"
     IMAGE = "image"
@@ -24,7 +24,7 @@ class Edit(StrEnum):
 
 
 class Reason(StrEnum):
-    """Why a request reused no span. docs/operations.md says what to do about each."""
+    """A reason says why a request reused no span. docs/operations.md says what to do about each."""
 
     NO_SESSION = "no_session"
     FIRST_TURN = "first_turn"

@@ -1,4 +1,4 @@
-"""Spans (reused runs) and gaps (computed runs). All intervals are half-open."""
+"""A span is a run that is reused, and a gap one that is computed. Intervals are half-open."""
 
 import sys
 from collections.abc import Iterable
@@ -14,7 +14,7 @@ NOWHERE = sys.maxsize  # A position after all others.
 
 @dataclass(frozen=True, slots=True)
 class Span:
-    """`length` tokens that stood at `source` in a record and stand at `target` in the prompt."""
+    """A span's `length` tokens stood at `source` in a record, and are at `target` in the prompt."""
 
     source: int
     target: int
@@ -33,12 +33,12 @@ class Span:
         return self.target - self.source
 
     def clip(self, start: int, end: int) -> "Span":
-        """The part whose targets lie in `[start, end)`; its length is 0 if there is none."""
+        """Return the part whose targets lie in `[start, end)`; its length is 0 if there is none."""
         start, end = max(start, self.target), min(end, self.end)
         return Span(start - self.shift, start, max(end - start, 0))
 
     def where(self, keep: NDArray[np.bool_]) -> list["Span"]:
-        """The stretches for which `keep`, one flag per token, is set."""
+        """Return the stretches for which `keep`, one flag per token, is set."""
         if keep.all():
             return [self] if self.length else []
         edges = np.flatnonzero(np.diff(keep, prepend=False, append=False)) + self.target
@@ -54,7 +54,7 @@ def spans_within(spans: Iterable[Span], start: int, end: int) -> list[Span]:
 
 
 def gaps_within(spans: Iterable[Span], start: int, end: int) -> list[Gap]:
-    """What `spans`, in target order, leave to compute in `[start, end)`."""
+    """Return what `spans`, in target order, leave to compute in `[start, end)`."""
     gaps = []
     for span in spans_within(spans, start, end):
         if span.target > start:
@@ -66,7 +66,7 @@ def gaps_within(spans: Iterable[Span], start: int, end: int) -> list[Gap]:
 
 
 def reach(spans: Iterable[Span], start: int, end: int, budget: int) -> int:
-    """The furthest position up to `end` that computing `budget` tokens from `start` gets to."""
+    """Return the furthest position up to `end` that `budget` computed tokens reach from `start`."""
     for gap_start, gap_end in gaps_within(spans, start, end):
         if gap_end - gap_start > budget:
             return gap_start + budget
@@ -75,7 +75,7 @@ def reach(spans: Iterable[Span], start: int, end: int, budget: int) -> int:
 
 
 def without_position(spans: Iterable[Span], position: int) -> list[Span]:
-    """`spans`, with the token at `position` left to compute."""
+    """Return `spans`, with the token at `position` left to compute."""
     parts = (
         part
         for span in spans

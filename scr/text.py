@@ -2,5 +2,5 @@
 
 
 def printable(text: str, keep: str = "") -> str:
-    """`text` with all that could steer a terminal escaped, but for the characters in `keep`."""
+    """Return `text` with all that could steer a terminal escaped, but for what is in `keep`."""
     return "".join(c if c.isprintable() or c in keep else ascii(c)[1:-1] for c in text)

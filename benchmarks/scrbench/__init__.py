@@ -1,1 +1,1 @@
-"""What the benchmarks and the tests share. Not part of the installed package."""
+"""The benchmarks and the tests share this code. It is not part of the installed package."""

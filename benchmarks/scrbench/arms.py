@@ -1,4 +1,4 @@
-"""The ways to serve a script. Each has its own `cache_salt`, so none can warm another's cache."""
+"""An arm is a way to serve a script. Each has its own `cache_salt`, so none warms another."""
 
 import time
 import uuid
@@ -17,7 +17,7 @@ from scrbench.workloads import Script
 
 @dataclass(frozen=True, slots=True)
 class Run:
-    """One repetition of a workload on one arm."""
+    """A run is one repetition of a workload on one arm."""
 
     replies: list[list[Reply]]  # By script, then by turn.
     seconds: float
@@ -37,7 +37,7 @@ def in_parallel(count: int, concurrency: int, play: Callable[[int], list[Reply]]
 
 
 class PrefixCache:
-    """Requests without a session, which SGLang's radix cache alone serves."""
+    """This arm sends no session id, so SGLang's radix cache alone serves it."""
 
     name = "prefix cache"
 
@@ -87,7 +87,7 @@ class Scr:
 
 
 class Floor:
-    """Plain prefix hits as long as SCR's last prompts, which compute as many tokens."""
+    """This arm sends plain prefix hits as long as SCR's last prompts, which compute as much."""
 
     name = "floor"
 

@@ -1,4 +1,4 @@
-"""A small client for SGLang's `/generate`."""
+"""This is a small client for SGLang's `/generate`."""
 
 import os
 import time
@@ -28,7 +28,7 @@ class Reply:
 
     @property
     def report(self) -> Report:
-        """The server's report; from a server without the plugin, its prefix hit."""
+        """Return the server's report, or only its prefix hit if it has no plugin."""
         if "scr" in self.meta:
             return Report.from_json(self.meta["scr"])
         return Report(self.meta["prompt_tokens"], self.meta["cached_tokens"], (), None)
@@ -53,17 +53,17 @@ class Client:
         return _checked(self.http.get("/server_info")).json()
 
     def flop_model(self) -> FlopModel | None:
-        """The server's, if it has one for its model."""
+        """Return the server's FLOP model, if it has one for its model."""
         fields = self.info()["scr"]["flops"]
         return FlopModel(**fields) if fields else None
 
     def usage(self) -> dict[str, int]:
-        """Sessions and their slots, over all replicas."""
+        """Return the sessions and their slots, summed over all replicas."""
         states = [state["scr"] for state in self.info()["internal_states"]]
         return {key: sum(state[key] for state in states) for key in states[0]}
 
     def metrics(self) -> dict[str, float]:
-        """By short name, such as `sessions` or `prompt_tokens_total:reused`."""
+        """Return the metrics by short name, such as `sessions` or `prompt_tokens_total:reused`."""
         response = _checked(self.http.get("/metrics", follow_redirects=True))
         values = {}
         for family in text_string_to_metric_families(response.text):
@@ -76,7 +76,7 @@ class Client:
         self.post("/flush_cache?timeout=60")
 
     def generate(self, prompt: Sequence[int], new_tokens: int = 4, **fields: Any) -> Reply:
-        """A greedy reply, with the five best logprobs of each token unless told otherwise."""
+        """Return a greedy reply, by default with the five best logprobs of each token."""
         (reply,) = self.samples(prompt, new_tokens, 1, **fields)
         return reply
 
@@ -88,7 +88,7 @@ class Client:
         return [Reply(o["output_ids"], o["meta_info"]) for o in (outputs if n > 1 else [outputs])]
 
     def timed(self, prompt: Sequence[int], new_tokens: int, **fields: Any) -> Reply:
-        """A greedy reply, streamed so that its first token can be timed."""
+        """Return a greedy reply, streamed so that its first token can be timed."""
         content = orjson.dumps(request_body(prompt, new_tokens, stream=True, **fields))
         headers = {"Content-Type": "application/json"}
         started, first, last = time.perf_counter(), 0.0, ""

@@ -1,4 +1,4 @@
-"""The table and the plot of `scr_vs_prefix.py`."""
+"""Make the table and the plot of `scr_vs_prefix.py`."""
 
 import statistics
 from collections import Counter
@@ -63,7 +63,7 @@ def arm_ratio(arms: dict[str, dict[str, Any]], figure: str, above: str, below: s
 
 
 def over_append(results: Results) -> dict[str, float]:
-    """By small edit: SCR's time to the first token, over that of an append of as many tokens."""
+    """Return each small edit's time to the first token, over that of an equally long append."""
     return {
         name: arms["SCR"]["first_token_seconds"]["median"]
         / results[name.replace("edit", "append")]["prefix cache"]["first_token_seconds"]["median"]

@@ -1,4 +1,4 @@
-"""Edits before a question with a right answer, and whether reuse changes what the model says."""
+"""Measure whether reuse changes a model's answer to a question that follows an edit."""
 
 import tomllib
 import uuid
@@ -147,7 +147,7 @@ class Decisions:
 
 
 def measure(client: Client, decision: Decision) -> list[Row]:
-    """For each question, by arm: its answer, the right one's logprob, and what it reused.
+    """Return, by question and arm, the answer, the right one's logprob, and what was reused.
 
     The arms share the old chat's entries, and each leaves its exact ones in the radix cache, where
     the next finds them. So one that is expected to be exact comes after the others.
@@ -166,7 +166,7 @@ def measure(client: Client, decision: Decision) -> list[Row]:
 
 
 def counted(rows: Sequence[Row]) -> list[Row]:
-    """The cases that an exact prefill answers as intended, and in which there is text to reuse."""
+    """Return the cases that an exact prefill answers as intended, and that have text to reuse."""
     return [row for row in rows if row["exact"]["right"] and row["all"]["reused"]]
 
 

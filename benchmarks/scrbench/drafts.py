@@ -1,4 +1,4 @@
-"""Tiny random draft models, and targets whose tokens they often guess."""
+"""Build tiny random draft models, and targets whose tokens they often guess."""
 
 import json
 import shutil
@@ -15,7 +15,7 @@ COMMON_TOKENS = (1000, 1001)
 def build(
     algorithm: str, base: Path, folder: Path, branches: int = 1, llama: Path | None = None
 ) -> tuple[Path, list[object]]:
-    """A target made from `base`, and the flags that make the server speculate for it.
+    """Return a target made from `base`, and the flags that make the server speculate for it.
 
     The target answers mostly with `COMMON_TOKENS`. So does a draft, which shares its head, and
     is right half of the time. NEXTN takes a Qwen3.5, and the EAGLEs a Llama, or any

@@ -1,4 +1,4 @@
-"""Seeded token sequences, and the edits that agents make to them."""
+"""Make seeded token sequences, and the edits that agents make to them."""
 
 import random
 from collections.abc import Sequence
@@ -10,11 +10,11 @@ class Editor:
         self._vocabulary = vocabulary
 
     def text(self, length: int) -> list[int]:
-        """Random ids, clear of the special tokens that vocabularies begin with."""
+        """Return random ids, clear of the special tokens that vocabularies begin with."""
         return [self.random.randrange(300, self._vocabulary) for _ in range(length)]
 
     def edit(self, tokens: Sequence[int], size: int) -> list[int]:
-        """A next turn of about `size` tokens: up to three random edits, then a few new tokens."""
+        """Return a next prompt of about `size` tokens: up to three edits, then new tokens."""
         result, pick = list(tokens), self.random.randrange
         for _ in range(self.random.choice([0, 1, 1, 2, 3])):
             start = pick(len(result))

@@ -1,4 +1,4 @@
-"""Two ways to get a case's next-token distributions: Transformers, or a running server."""
+"""Get a case's next-token distributions from Transformers, or from a running server."""
 
 import uuid
 from collections.abc import Mapping
@@ -25,7 +25,7 @@ _TOP = 64
 
 @dataclass(frozen=True, slots=True)
 class Outcome:
-    """Per token of the continuation: a distribution, and the logprob of that token."""
+    """For each token of the continuation, this has a distribution and that token's logprob."""
 
     logprobs: torch.Tensor
     chosen: torch.Tensor
@@ -33,7 +33,7 @@ class Outcome:
 
 
 class Local:
-    """The server's planner, carried out by the Transformers oracle in float32."""
+    """The Transformers oracle carries out the server's plans, in float32."""
 
     def __init__(self, model: str) -> None:
         self._oracle = Oracle(model, "cuda" if torch.cuda.is_available() else "cpu")
@@ -64,7 +64,7 @@ class Local:
 
 
 class Remote:
-    """Distributions over the exact answer's 64 likeliest tokens and one for all others.
+    """A server gives the exact answer's 64 likeliest tokens, and the others count as one.
 
     Merging tokens can only lower a divergence, so this gives a lower bound. Run `exact` first.
     """

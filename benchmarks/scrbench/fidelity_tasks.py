@@ -1,4 +1,4 @@
-"""Edits on which to measure what reuse does to a model's next tokens."""
+"""Make the edits on which to measure what reuse does to a model's next tokens."""
 
 import random
 import sys
@@ -65,7 +65,7 @@ _EVENTS = [
 
 
 class Tasks:
-    """Seeded chats about a plant's maintenance log."""
+    """The tasks are seeded chats about a plant's maintenance log."""
 
     def __init__(self, renderer: Renderer, seed: int) -> None:
         self._renderer = renderer
@@ -146,7 +146,7 @@ class Tasks:
 
 
 def from_trace(path: str, renderer: Renderer, max_tokens: int, seed: int) -> list[list[list[Case]]]:
-    """By session and reply: ways to remove one or two of the tool results before it, shuffled.
+    """Return, by session and reply, shuffled ways to remove one or two earlier tool results.
 
     Long messages are cut short and old ones are dropped, to fit `max_tokens`.
     """

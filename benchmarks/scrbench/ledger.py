@@ -1,4 +1,4 @@
-"""A seeded ledger task, and a script that can stand in for a model that drives the agent."""
+"""This is a seeded ledger task, with a script that can stand in for the agent's model."""
 
 import json
 import random

@@ -1,4 +1,4 @@
-"""An arm for llama.cpp's `llama-server --cache-reuse 32`, on the same float32 weights."""
+"""This arm runs llama.cpp's `llama-server --cache-reuse 32` on the same float32 weights."""
 
 import json
 import tempfile

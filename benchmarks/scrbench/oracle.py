@@ -1,4 +1,4 @@
-"""What the server should answer, from Transformers alone.
+"""Compute what the server should answer, from Transformers alone.
 
 The oracle takes only the reported spans from the server. It splices them one after another,
 with a forward pass for each gap, and moves keys with Transformers' own rotary code.
@@ -38,7 +38,7 @@ State = dict[int, Any]  # By linear-attention layer: Transformers' cache of it.
 
 @dataclass(frozen=True, slots=True)
 class Transcript:
-    """A prompt and its reply, their entries, and the logprobs from which the reply was drawn."""
+    """A transcript has a prompt, its reply, their entries, and the reply's logprobs."""
 
     tokens: list[int]
     entries: Entries
@@ -125,7 +125,7 @@ class Oracle:
     @cached_property
     @torch.no_grad()
     def rotating_layers(self) -> set[int]:
-        """The layers with RoPE: those in which a lone token's key depends on its position."""
+        """Return the layers with RoPE, in which a lone token's key depends on its position."""
         keys = []
         for position in (0, 100):
             cache, given = self._new_cache(), torch.tensor([[position]], device=self.model.device)
@@ -137,7 +137,7 @@ class Oracle:
         return max(token_errors(self.run(prompt, reply.tokens), reply))
 
     def states(self, source: Transcript, report: Report) -> list[State]:
-        """Those of the source that the report may mean."""
+        """Return the states of the source that the report may mean."""
         position, (start, state) = report.state_tokens, source.spliced
         if position is None:
             return source.states[report.state] if report.state else [{}]
@@ -202,7 +202,7 @@ class Oracle:
 
 
 def token_errors(expected: Transcript, reply: Reply) -> list[float]:
-    """Per token, the largest logprob error. Without logprobs, how far from greedy it is."""
+    """Return each token's largest logprob error, or without logprobs its distance from greedy."""
     tops = reply.meta.get("output_top_logprobs")
     if not tops:
         pairs = zip(expected.logprobs, reply.tokens, strict=True)
@@ -215,7 +215,10 @@ def token_errors(expected: Transcript, reply: Reply) -> list[float]:
 
 @dataclass(slots=True)
 class SessionOracle:
-    """Follows one session. A span that none of its own turns explains is an error."""
+    """It follows one session.
+
+    A span that none of the session's own requests explains is an error.
+    """
 
     oracle: Oracle
     tolerance: float = 1e-3
@@ -223,7 +226,7 @@ class SessionOracle:
     history: list[Transcript] = field(default_factory=list)
 
     def error(self, prompt: Sequence[int], reply: Reply, one_of_many: bool = False) -> float:
-        """How far `reply` is from the oracle, given the newest earlier turn that fits it."""
+        """Return how far `reply` is from the oracle, given the newest earlier request that fits."""
         spans = reply.report.spans
         sources = [t for t in reversed(self.history) if _holds(t, prompt, spans)]
         # A retracted request whose entries were evicted goes on from an exact prefill.

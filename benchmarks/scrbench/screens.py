@@ -1,4 +1,4 @@
-"""Seeded screenshots for Qwen3.5 and 3.6, as tokens that say all about their picture.
+"""Make seeded screenshots for Qwen3.5 and 3.6, as tokens that say all about their picture.
 
 So prompts with images are lists of ids like any other, and can be edited and compared.
 """
@@ -39,13 +39,13 @@ class Screen(NamedTuple):
 
 
 def tokens(config: Any, seed: int, rows: int, columns: int) -> list[int]:
-    """With the marks around it. `config` is the model's."""
+    """Return an image's tokens with the marks around them. `config` is the model's."""
     token = _FIRST_ID | config.image_token_id << 42 | seed % (1 << 26) << 16 | rows << 8 | columns
     return [config.vision_start_token_id, *[token] * (rows * columns), config.vision_end_token_id]
 
 
 def request_fields(prompt: Sequence[int]) -> dict[str, Any]:
-    """For `/generate`, which takes one token for each image."""
+    """Return the fields for `/generate`, which takes one token for each image."""
     if not prompt or not isinstance(prompt[0], int) or max(prompt) < _FIRST_ID:
         return {"input_ids": list(prompt)}
     ids: list[int] = []

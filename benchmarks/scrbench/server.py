@@ -47,7 +47,7 @@ class Server:
             return False
 
     def memory(self) -> int:
-        """Resident bytes of all its processes."""
+        """Return the resident bytes of all its processes."""
         root = psutil.Process(self.pid)
         return sum(p.memory_info().rss for p in (root, *root.children(recursive=True)))
 
@@ -68,7 +68,7 @@ def command(*words: str) -> Spawn:
 
 
 def free_port() -> int:
-    """Below the ports that the kernel hands out, which may be taken before a server binds."""
+    """Return a port below those that the kernel hands out, which might be taken meanwhile."""
     for port in random.SystemRandom().sample(range(10_000, 20_000), 100):
         with suppress(OSError), socket.socket() as probe:
             probe.bind(("127.0.0.1", port))

@@ -1,4 +1,4 @@
-"""Models of real sizes without their weights. Speed does not depend on the values."""
+"""Describe models of real sizes without their weights. Speed does not depend on the values."""
 
 import json
 from pathlib import Path
@@ -47,7 +47,7 @@ SHAPES: dict[str, dict[str, Any]] = {
 
 
 def write(shape: str, folder: Path) -> Path:
-    """A config, with SmolLM2's tokenizer."""
+    """Write a config, with SmolLM2's tokenizer."""
     from transformers import AutoTokenizer
 
     common = {"max_position_embeddings": 262_144, "dtype": "bfloat16", "eos_token_id": 2}

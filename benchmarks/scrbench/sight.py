@@ -1,4 +1,4 @@
-"""The oracle's view of a prompt with screenshots: Transformers' embeddings and positions."""
+"""Give the oracle Transformers' embeddings and positions of a prompt with screenshots."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -18,7 +18,7 @@ class Sight:
         self._encoded = cache(self._encode)
 
     def inputs(self, tokens: Sequence[int]) -> tuple[torch.Tensor, torch.Tensor]:
-        """`[1, tokens, width]` and `[3, 1, tokens]`. The last image may be cut off."""
+        """Return `[1, tokens, width]` and `[3, 1, tokens]`. The last image may be cut off."""
         ids: list[int] = []
         features, grids = [], []
         for token, run in groupby(tokens):

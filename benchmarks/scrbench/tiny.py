@@ -1,4 +1,4 @@
-"""Tiny random checkpoints of real architectures, with SmolLM2's tokenizer."""
+"""Build tiny random checkpoints of real architectures, with SmolLM2's tokenizer."""
 
 import json
 from pathlib import Path
@@ -172,7 +172,7 @@ def build(family: str, folder: Path, seed: int = 0, **changes: Any) -> Path:
 
 
 def deep(family: str, layers: int) -> dict[str, Any]:
-    """The changes to `build` that repeat the family's pattern of layers, and add experts."""
+    """Return the changes to `build` that repeat the family's pattern of layers, and add experts."""
     settings, changes = FAMILIES[family], {"num_hidden_layers": layers}
     patterns = (name for name in ("layer_types", "no_rope_layers") if name in settings)
     experts = {name: 32 for name in ("num_experts", "num_local_experts") if name in settings}
@@ -181,7 +181,7 @@ def deep(family: str, layers: int) -> dict[str, Any]:
 
 
 def build_adapter(base: Path, folder: Path, rank: int = 8) -> tuple[Path, Path]:
-    """A random LoRA adapter for `base`, and a checkpoint with the adapter merged in."""
+    """Build a random LoRA adapter for `base`, and a checkpoint with the adapter merged in."""
     model, targets, weights = AutoModelForCausalLM.from_pretrained(base), ["q_proj", "v_proj"], {}
     torch.manual_seed(0)
     for name, module in model.named_modules():

@@ -1,4 +1,4 @@
-"""Kinds of ordinary traffic, each played with session ids and without: SCR against stock."""
+"""Play kinds of ordinary traffic with session ids and without, to compare SCR with stock."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -11,7 +11,7 @@ Text = list[int]
 
 
 class Play:
-    """Counts the tokens computed for `sessions`, and for `others`, who never send an id."""
+    """It counts the tokens computed for `sessions`, and for `others`, who never send an id."""
 
     def __init__(self, client: Client, seed: int, *, with_ids: bool) -> None:
         self._client, self._with_ids = client, with_ids
@@ -20,14 +20,14 @@ class Play:
         self.computed: Counter[str] = Counter()
 
     def send(self, prompt: Text, session: str | None = "main", reply: int = 3) -> Text:
-        """Returns the prompt with its reply."""
+        """Send the prompt, and return it with its reply."""
         name = session if self._with_ids else None
         answer = self._client.generate(prompt, reply, session_id=name, return_logprob=False)
         self.computed["sessions" if session else "others"] += answer.report.computed_tokens
         return prompt + answer.tokens
 
     def edited(self, length: int) -> Text:
-        """A conversation that has lost an early passage, and is approximate from there."""
+        """Return a conversation that has lost an early passage, and is approximate from there."""
         old = self.send(self.text(length))
         return self.send(old[:150] + old[330:] + self.text(30))
 
@@ -110,7 +110,7 @@ def bystanders(play: Play) -> None:
 
 
 def many_appenders(play: Play) -> None:
-    """More conversations than there is room for with two more states each."""
+    """There are more conversations than would fit with two more states each."""
     chats = [play.text(180) for _ in range(22)]
     for turn in range(4):
         chats = [play.send(chat + play.text(45), str(n)) for n, chat in enumerate(chats)]
@@ -149,7 +149,7 @@ def trailing_environment(play: Play) -> None:
 
 
 def stamp_and_environment(play: Play) -> None:
-    """A new timestamp at the start of each prompt, and a new environment at its end."""
+    """Each prompt has a new timestamp at its start, and a new environment at its end."""
     system, history = play.text(30), play.text(2000)
     for turn in range(6):
         history += play.text(60)
@@ -159,7 +159,7 @@ def stamp_and_environment(play: Play) -> None:
 
 
 def mixed(play: Play, requests: int = 120, size: int = 600) -> None:
-    """Five sessions and three users without ids, who do a little of everything."""
+    """Five sessions and three users without ids do a little of everything."""
     system, pick = play.text(80), play.random
     names = ["a", "b", "c", "d", "e", None, None, None]
     pasts = [[system + play.text(pick.randrange(size // 2, size))] for _ in names]
@@ -204,7 +204,7 @@ LIMITS: dict[str, dict[Kind, float]] = {
 
 
 def compare(client: Client, kind: Kind, seed: int = 0, *, full: bool = False) -> dict[str, float]:
-    """SCR's tokens over stock's, by whose they are. A `full` server has no slot free at first."""
+    """Return SCR's tokens over stock's, by whose they are. A `full` server starts with no room."""
     counts = []
     for with_ids in (True, False):
         client.flush()

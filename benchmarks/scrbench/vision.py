@@ -44,7 +44,7 @@ _QWEN_TEMPLATE = """\
 
 
 def qwen(text: Any, folder: Path) -> Path:
-    """As Qwen3.5 and 3.6 ship, with a token for every 32 by 32 pixels."""
+    """Build Qwen3.5 and 3.6 as they ship, with a token for every 32 by 32 pixels."""
     encoder: dict[str, Any] = {
         "depth": 1,
         "hidden_size": 32,
@@ -67,7 +67,7 @@ def qwen(text: Any, folder: Path) -> Path:
 
 
 def gemma(text: Any, folder: Path) -> Path:
-    """The only form in which SGLang reads Gemma 4."""
+    """Build Gemma 4 in the only form in which SGLang reads it."""
     encoder = {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 32, "head_dim": 16}
     encoder |= {"num_attention_heads": 2, "num_key_value_heads": 2}
     _save("gemma4", text, encoder, _GEMMA_MARKS, folder)
@@ -82,7 +82,7 @@ def gemma(text: Any, folder: Path) -> Path:
 
 
 def mistral(text: Any, folder: Path) -> Path:
-    """As Devstral Small 2 ships, with Pixtral's encoder."""
+    """Build Devstral Small 2 as it ships, with Pixtral's encoder."""
     encoder = {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 32, "head_dim": 16}
     encoder |= {"num_attention_heads": 2, "patch_size": 14, "image_size": 112}
     _save("mistral3", text, encoder, _MISTRAL_MARKS, folder)

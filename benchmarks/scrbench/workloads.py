@@ -1,4 +1,4 @@
-"""What the benchmark sends. Sizes are those of a GPU run, multiplied by `scale`."""
+"""Make what the benchmark sends. Sizes are those of a GPU run, multiplied by `scale`."""
 
 import sys
 from collections.abc import Callable
@@ -22,7 +22,7 @@ NAMES = (*DEFAULTS, "deletion", "insertion", "screenshots", "trace")
 
 @dataclass(frozen=True, slots=True)
 class Script:
-    """One session: a prompt that is sent beforehand, if any, and the turns that are timed."""
+    """A script is one session, with an optional first prompt and the turns that are timed."""
 
     before: list[int]
     turns: list[list[int]]
@@ -65,7 +65,7 @@ def synthetic(
         return Script(before, [before[:start] + new.text(tokens) + before[end:]], corrects=edit)
 
     def agent(old: Editor, new: Editor, repeat: int) -> Script:
-        """A full context: each turn drops the oldest step and adds one."""
+        """The context is full, so each turn drops the oldest step and adds one."""
         system, steps = old.text(size(1_000)), [old.text(size(750)) for _ in range(20)]
         steps += [new.text(size(750)) for _ in range(3)]
         notes = [[], *(new.text(4) for _ in range(3))]
@@ -107,7 +107,7 @@ def synthetic(
 
 
 def screenshots(config: Any, scale: float, sessions: int) -> Workload:
-    """A computer-use agent that keeps its three newest screenshots, of 1024 by 768 at scale 1."""
+    """A computer-use agent keeps its three newest screenshots, of 1024 by 768 at scale 1."""
     if not Profile.of(config.to_dict()).images:
         raise InvalidInputError("the workload `screenshots` needs a Qwen3.5 or 3.6 with vision")
     rows, columns = (min(max(round(side * scale**0.5), 8), 255) for side in (24, 32))
@@ -131,7 +131,7 @@ def screenshots(config: Any, scale: float, sessions: int) -> Workload:
 
 
 def from_trace(path: str, model: str) -> list[Script]:
-    """The log's sessions, in order of appearance. Requests without an id count as one."""
+    """Return the log's sessions in order of appearance. Requests without an id count as one."""
     renderer, sessions = Renderer(model), {}  # type: ignore[var-annotated]
     for entry in read_log(path, partial(print, file=sys.stderr)):
         script = sessions.setdefault(entry.session_id, Script([], []))

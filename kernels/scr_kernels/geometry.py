@@ -1,4 +1,4 @@
-"""What is moved, and the angles by which its keys turn."""
+"""Describe what is moved, and the angles by which its keys rotate."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,10 +10,10 @@ DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn)
 
 @dataclass(frozen=True, slots=True)
 class Rope:
-    """A layer's rotary embedding: pair `i` of a key turns by `position * frequencies[i]`.
+    """In a layer's rotary embedding, pair `i` of a key rotates by `position * frequencies[i]`.
 
     The pair is dimensions `(2i, 2i + 1)` if `interleaved`, else `(i, i + pairs)`. Dimensions
-    from `2 * pairs` on do not turn, so `Rope()` describes a layer without RoPE.
+    from `2 * pairs` on do not rotate, so `Rope()` describes a layer without RoPE.
     """
 
     frequencies: tuple[float, ...] = ()
@@ -26,7 +26,7 @@ class Rope:
 
 @dataclass(frozen=True, slots=True)
 class Moves:
-    """Spans to move, end to end. Span `i` has `lengths[i]` tokens and moves by `shifts[i]`.
+    """The spans to move lie end to end. Span `i` has `lengths[i]` tokens and moves by `shifts[i]`.
 
     No slot may be a target twice, or both a source and a target.
     """
@@ -49,7 +49,7 @@ class Moves:
 
 
 class KVLayers:
-    """A KV pool: per layer, keys and values of shape `[slots, heads, size]`.
+    """A KV pool has, per layer, keys and values of shape `[slots, heads, size]`.
 
     Each is contiguous, or a range of columns of a contiguous tensor. So a latent cache passes
     its rotary columns as the keys and the others as the values.
@@ -86,13 +86,13 @@ class KVLayers:
             raise ValueError(f"{self.max_pairs} rotary pairs exceed keys of size {self.key_size}")
 
     def frequency_table(self, width: int) -> torch.Tensor:
-        """`[distinct ropes, width]` float64 on the host, padded with zeros."""
+        """Return `[distinct ropes, width]` float64 on the host, padded with zeros."""
         rows = [rope.frequencies + (0.0,) * (width - rope.pairs) for rope in self.distinct_ropes]
         return torch.tensor(rows, dtype=torch.float64, device="cpu")
 
 
 def rotations(frequencies: torch.Tensor, shifts: Sequence[int]) -> torch.Tensor:
-    """Cosines and sines, `[spans, ropes, 2, width]` float32, for a `frequency_table`.
+    """Return cosines and sines as `[spans, ropes, 2, width]` float32, for a `frequency_table`.
 
     Angles are float64, since float32 is off by about 0.01 rad at a shift of 128K. The magnitude
     is 1 whatever the model's attention scaling: cached keys already carry that.

@@ -1,4 +1,4 @@
-"""Relocation in plain PyTorch: what the CPU runs, and what the Triton kernel is held to."""
+"""Relocate in plain PyTorch. The CPU runs this, and the Triton kernel is held to it."""
 
 import torch
 
@@ -15,19 +15,19 @@ class TorchRelocator:
         layers = self._layers
         lengths = torch.tensor(moves.lengths, dtype=torch.int64, device="cpu")
         # [tokens, ropes, 2, pairs]
-        turns = rotations(self._frequencies, moves.shifts).repeat_interleave(lengths, dim=0)
-        turns = turns.to(layers.device)
+        angles = rotations(self._frequencies, moves.shifts).repeat_interleave(lengths, dim=0)
+        angles = angles.to(layers.device)
         for keys, values, rope in zip(layers.keys, layers.values, layers.ropes, strict=True):
             _put(values, moves.targets, values.index_select(0, moves.sources))
             moved = keys.index_select(0, moves.sources)
             if rope.pairs and any(moves.shifts):
-                turn = turns[:, layers.distinct_ropes.index(rope), :, None, : rope.pairs]
-                moved = _rotate(moved, rope, cos=turn[:, 0], sin=turn[:, 1])
+                angle = angles[:, layers.distinct_ropes.index(rope), :, None, : rope.pairs]
+                moved = _rotate(moved, rope, cos=angle[:, 0], sin=angle[:, 1])
             _put(keys, moves.targets, moved)
 
 
 def _rotate(keys: torch.Tensor, rope: Rope, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
-    """Turn `keys`, which this may overwrite, in float32, and round once."""
+    """Rotate `keys`, which this may overwrite, in float32, and round once."""
     wide = keys.float()
     if rope.interleaved:
         x, y = wide[..., 0 : 2 * rope.pairs : 2], wide[..., 1 : 2 * rope.pairs : 2]

@@ -1,4 +1,4 @@
-"""The Triton kernel: one launch moves every span of a batch in every layer."""
+"""One launch of this Triton kernel moves every span of a batch in every layer."""
 
 import math
 from typing import Any
@@ -55,7 +55,7 @@ def relocate_kernel(
     span_table: tl.tensor,  # [spans, 3] int64: first tile, first row, end row
     sources: tl.tensor,  # [tokens] int64
     targets: tl.tensor,  # [tokens] int64
-    turns: tl.tensor,  # [spans, ROPES, 2, PAIR_BLOCK] float32: cosines, then sines
+    angles: tl.tensor,  # [spans, ROPES, 2, PAIR_BLOCK] float32: cosines, then sines
     spans: tl.tensor,  # int32
     DTYPE: tl.constexpr,
     HEADS: tl.constexpr,
@@ -102,15 +102,15 @@ def relocate_kernel(
         tl.store(new + rest, tl.load(old + rest, mask=rest_mask), mask=rest_mask)
 
     pair = tl.arange(0, PAIR_BLOCK)[None, :]
-    turn = turns + (span * ROPES + tl.load(layer + 4)) * (2 * PAIR_BLOCK)
-    cos, sin = tl.load(turn + pair), tl.load(turn + PAIR_BLOCK + pair)
+    angle = angles + (span * ROPES + tl.load(layer + 4)) * (2 * PAIR_BLOCK)
+    cos, sin = tl.load(angle + pair), tl.load(angle + PAIR_BLOCK + pair)
     if tl.load(layer + 3) != 0:
         both = tl.arange(0, 2 * PAIR_BLOCK)[None, :]
         both_mask = live & (both < 2 * pairs)
         key = _widen(tl.load(old + both, mask=both_mask))
         even, odd = tl.split(tl.reshape(key, (ROWS, PAIR_BLOCK, 2)))
-        turned = tl.join(even * cos - odd * sin, odd * cos + even * sin)
-        key = tl.reshape(turned, (ROWS, 2 * PAIR_BLOCK))
+        rotated = tl.join(even * cos - odd * sin, odd * cos + even * sin)
+        key = tl.reshape(rotated, (ROWS, 2 * PAIR_BLOCK))
         tl.store(new + both, _narrow(key, DTYPE), mask=both_mask)
     else:
         half_mask = live & (pair < pairs)
@@ -122,12 +122,12 @@ def relocate_kernel(
 
 
 def converts_fp8(device: torch.device) -> bool:
-    """Whether Triton has e4m3 on the device. Elsewhere the kernel converts the bytes itself."""
+    """Return whether Triton has e4m3 on the device. Elsewhere the kernel converts the bytes."""
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)
 
 
 def kernel_constants(layers: KVLayers) -> dict[str, Any]:
-    """The compile-time arguments. They depend on the pool alone, so it compiles once."""
+    """Return the compile-time arguments. They depend on the pool alone, so it compiles once."""
     key_block = triton.next_power_of_2(layers.key_size)
     pair_block = triton.next_power_of_2(max(layers.max_pairs, 1))
     # With partial rotary, more rows keep the narrow rotated part 16 bytes wide per thread.
@@ -152,7 +152,7 @@ def kernel_constants(layers: KVLayers) -> dict[str, Any]:
 
 
 class TritonRelocator:
-    """Launches the kernel on the current stream, without waiting for the device.
+    """It launches the kernel on the current stream, without waiting for the device.
 
     The host's work grows with the spans, and not with their tokens.
     """

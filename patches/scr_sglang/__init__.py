@@ -1,1 +1,1 @@
-"""Suffix Cache Reuse as an SGLang plugin. docs/architecture.md follows a request through it."""
+"""This is the SGLang plugin. docs/architecture.md follows a request through it."""

@@ -1,4 +1,4 @@
-"""`scr serve`: fill in SGLang's flags and start its server."""
+"""`scr serve` fills in SGLang's flags and starts its server."""
 
 import argparse
 import os
@@ -80,7 +80,7 @@ def serve(flags: list[str]) -> None:
 
 
 def _given(flags: list[str]) -> dict[str, str]:
-    """The SGLang flags that the user set, with the values of those in `_READ`."""
+    """Return the SGLang flags that the user set, with the values of those in `_READ`."""
     parser = argparse.ArgumentParser(prog="scr serve", add_help=False, allow_abbrev=False)
     for flag in _READ:
         kind = int if flag.endswith("-size") else str

@@ -1,4 +1,4 @@
-"""Which of a request's media can be reused, and what the planner must know of them."""
+"""Tell which of a request's media can be reused, and what the planner must know of them."""
 
 import hashlib
 from collections.abc import Callable

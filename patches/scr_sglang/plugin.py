@@ -1,4 +1,4 @@
-"""The entry point that SGLang loads in each of its processes.
+"""SGLang loads this entry point in each of its processes.
 
 Plugins load before flags are parsed, so `register` only waits for a process to publish them.
 Unless they select this backend, nothing else is touched.

@@ -1,4 +1,4 @@
-"""The profile of a loaded model: what its config tells, and what only its modules and flags do."""
+"""A loaded model's profile has what its config tells, and what its modules and the flags do."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ _IMAGE_FLAGS = ("rl_on_policy_target", "enable_adaptive_dispatch_to_encoder")
 @dataclass(frozen=True, slots=True, kw_only=True)
 class LoadedProfile(Profile):
     name: str  # Of its architecture.
-    # By layer with entries of its own: the ways in which its keys may turn. The self-check finds
+    # By layer with entries of its own: the ways in which its keys may rotate. The self-check finds
     # out which one holds.
     ropes: Mapping[int, Sequence[Rope]]
 

@@ -21,7 +21,7 @@ _FREQUENCY_ARGUMENT = {
 
 
 def candidates(model: torch.nn.Module) -> dict[int, list[Rope]]:
-    """Return, for each layer with entries, the ways in which its keys may turn.
+    """Return, for each layer with entries, the ways in which its keys may rotate.
 
     No rotation is always one of them, since some models build a rotary module that a layer does
     not use. A layer that reads another's entries, as Gemma 4's last do, goes by that one's id.
@@ -39,7 +39,7 @@ def unreadable(model: torch.nn.Module) -> set[str]:
 
 
 def wraps_transformers(model: torch.nn.Module) -> bool:
-    """Whether SGLang's Transformers backend serves the model, in place of a native class."""
+    """Return whether SGLang's Transformers backend serves the model, in place of a native class."""
     from sglang.srt.models.transformers import TransformersBase
 
     return isinstance(model, TransformersBase)

@@ -1,4 +1,4 @@
-"""What the HTTP process tells the scheduler about a request that has a session.
+"""In a ticket, the HTTP process tells the scheduler about a request that has a session.
 
 SGLang's messages have fixed fields, so a ticket travels among the custom sampling parameters.
 """
@@ -37,7 +37,7 @@ def take_ticket(sampling_params: Any) -> Ticket | None:
 
 
 def closing_id(session_id: str, owner: Owner) -> str:
-    """What `/close_session` sends as the id, since its message has no other field."""
+    """Return what `/close_session` sends as the id, since its message has no other field."""
     return _KEY + ",".join([*owner, session_id])
 
 

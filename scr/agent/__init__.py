@@ -1,4 +1,4 @@
-"""An agent that edits its own context, for any OpenAI-compatible endpoint."""
+"""This agent edits its own context, and works with any OpenAI-compatible endpoint."""
 
 from scr.agent.endpoint import Endpoint
 from scr.agent.loop import Agent, AgentError, Step

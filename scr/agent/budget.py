@@ -1,4 +1,4 @@
-"""The last resort of every policy: what does not fit goes to the archive, and leaves a pointer."""
+"""As every policy's last resort, move what does not fit to the archive, and leave a pointer."""
 
 import json
 from bisect import bisect_left

@@ -1,4 +1,4 @@
-"""`scr agent`."""
+"""Run the command `scr agent`."""
 
 import argparse
 import os
@@ -49,7 +49,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def describe(step: Step) -> str:
-    """Its time, its reuse and its commands, in one line."""
+    """Return the step's time, its reuse and its commands, in one line."""
     line = f"{step.run.folder.name}, version {step.run.version}: {step.seconds:.1f} s"
     if report := (step.response.get("sglext") or {}).get("scr"):
         counts = (f"{report[f'{kind}_tokens']} {kind}" for kind in ("prefix", "reused", "computed"))

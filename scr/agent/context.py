@@ -1,4 +1,4 @@
-"""The context as a file: one JSON message per line, so that no text can pass for a boundary."""
+"""The context's file has one JSON message per line, so that no text can pass for a boundary."""
 
 import json
 import re
@@ -25,7 +25,7 @@ def dump(history: list[Message]) -> str:
 
 
 def parse(text: str) -> list[Message]:
-    """The messages of a file, if an endpoint would accept them."""
+    """Return the messages of a file, if an endpoint would accept them."""
     history: list[Message] = []
     unanswered: dict[str, None] = {}
     for number, line in enumerate(text.split("\n"), start=1):
@@ -53,19 +53,19 @@ def check_arguments(arguments: str) -> None:
 
 
 def defused(message: Message) -> Message:
-    """The message as it is sent: a backslash breaks each mark of a chat template in its text."""
+    """Return the message with a backslash in each mark of a chat template that its text has."""
     if not isinstance(message.get("content"), str):
         return message
     return {**message, "content": _TEMPLATE_MARK.sub(r"\g<0>\\", message["content"])}
 
 
 def turn_starts(history: list[Message]) -> list[int]:
-    """Where the history can be cut without parting a tool call from its result."""
+    """Return where the history can be cut without parting a tool call from its result."""
     return [index for index, message in enumerate(history) if message["role"] != "tool"]
 
 
 def _check(message: Any, unanswered: dict[str, None]) -> dict[str, None]:
-    """Returns the tool calls that are still unanswered after `message`."""
+    """Return the tool calls that are still unanswered after `message`."""
     match message:
         case {"role": "tool", "content": str(), "tool_call_id": str(call)}:
             if call not in unanswered:

@@ -1,4 +1,4 @@
-"""An OpenAI-compatible endpoint."""
+"""Send requests to an OpenAI-compatible endpoint."""
 
 import os
 from typing import Any
@@ -7,7 +7,7 @@ import openai
 
 
 class Endpoint:
-    """Turns a request body into a response. The agent takes any callable that does."""
+    """It answers a request body with a response. The agent takes any callable that does."""
 
     def __init__(self, url: str, model: str | None = None, api_key: str | None = None) -> None:
         key = api_key or os.environ.get("OPENAI_API_KEY") or "none"

@@ -1,4 +1,4 @@
-"""How unsure a small frozen model is about a text. Torch is imported on first use."""
+"""Measure how unsure a small frozen model is about a text. Torch is imported on first use."""
 
 from functools import cached_property
 from typing import Any
@@ -14,7 +14,7 @@ class ProxyEntropy:
         self._known: dict[str, float] = {}
 
     def __call__(self, text: str) -> float:
-        """The mean entropy, in nats, of its next-token distributions along the text's start."""
+        """Return the mean entropy, in nats, of the next-token distributions at the text's start."""
         if text not in self._known:
             tokenizer, model = self._loaded
             ids = tokenizer(text, return_tensors="pt").input_ids[:, :_MAX_TOKENS]

@@ -1,4 +1,4 @@
-"""The agent's loop: make room, ask the model, run its commands, take its edits."""
+"""In a loop, the agent makes room, asks the model, runs its commands and takes its edits."""
 
 import dataclasses
 import json
@@ -151,7 +151,7 @@ class Agent:
         return answers
 
     def _archived(self, kind: str, text: str) -> str:
-        """`text` under its id, without its middle if it would take a quarter of the budget."""
+        """Return `text` under its id, without its middle if it takes a quarter of the budget."""
         name, text = self.run.archive(kind, text), text.encode(errors="replace").decode()
         return f"[{name}]\n{self._cut(text, self.budget / 4, name)}"
 
@@ -197,7 +197,10 @@ class Agent:
         return str(self._complete(body)["content"])
 
     def _complete(self, make_body: Callable[[list[Message]], dict[str, Any]]) -> Message:
-        """A whole reply. The body is made again for each attempt, perhaps with a reminder."""
+        """Return a whole reply.
+
+        The body is made again for each attempt, perhaps with a reminder.
+        """
         reminder: list[Message] = []
         for attempt in range(1, _ATTEMPTS + 1):
             body, started = make_body(reminder), time.perf_counter()

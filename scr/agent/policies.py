@@ -1,4 +1,4 @@
-"""Who makes room in the context, and how."""
+"""A policy decides who makes room in the context, and how."""
 
 import json
 import re
@@ -14,7 +14,7 @@ from scr.agent.entropy import ProxyEntropy
 
 @dataclass(frozen=True, slots=True)
 class Room:
-    """What a policy may use."""
+    """A policy may use these means."""
 
     budget: int
     size: Callable[[list[Message]], int]  # Estimated tokens of the request for a history.
@@ -25,7 +25,7 @@ class Room:
         return self.size(history) > 0.7 * self.budget
 
     def split(self, history: list[Message]) -> tuple[list[Message], list[Message]]:
-        """Old turns, and recent ones that fill at most half of the budget.
+        """Return old turns, and recent ones that fill at most half of the budget.
 
         The last reply and all after it, which the model has yet to see, are always recent.
         """
@@ -40,7 +40,7 @@ class Policy(Protocol):
     instructions: str  # Added to the system prompt.
 
     def make_room(self, history: list[Message], room: Room) -> list[Message]:
-        """Called before every request. It must not change the messages that it is given."""
+        """Make room before a request, without changing the messages that are given."""
 
 
 class ModelEdits:
@@ -120,7 +120,7 @@ POLICIES: dict[str, Callable[[], Policy]] = {
 
 
 def _as_note(text: str) -> dict[str, list[str]]:
-    """The three parts of a note, each as a list. Text that is no such JSON is all state."""
+    """Return a note's three parts, each as a list. Text that is no such JSON is all state."""
     fields: dict[str, Any] = {"state": text}
     with suppress(ValueError, RecursionError):
         fields = json.loads(text[text.index("{") : text.rindex("}") + 1])

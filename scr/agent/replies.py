@@ -1,4 +1,4 @@
-"""A model's reply as a message that can be stored and sent again, whatever the endpoint made."""
+"""Make a model's reply a message that can be stored and sent again, whatever the endpoint made."""
 
 import json
 from typing import Any
@@ -7,7 +7,7 @@ from scr.agent.context import MalformedError, Message, check_arguments
 
 
 def is_whole(choice: dict[str, Any], reply: Message) -> bool:
-    """Whether the model ended it, with a call or with something to say."""
+    """Return whether the model ended the reply, with a call or with something to say."""
     said = reply["content"].rpartition("</think>")[2].strip()
     said = "" if said.startswith("<think>") else said
     cut_off = choice.get("finish_reason") in ("length", "content_filter", "abort")
@@ -15,7 +15,7 @@ def is_whole(choice: dict[str, Any], reply: Message) -> bool:
 
 
 def sendable(given: Message) -> Message:
-    """The reply as it came, but for empty fields and what an endpoint would not take back."""
+    """Return the reply without empty fields, and without what an endpoint would not take back."""
     reply: Message = {"role": "assistant", "content": ""}
     for name in ("content", "reasoning_content", "reasoning"):
         if value := given.get(name):

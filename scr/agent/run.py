@@ -1,4 +1,4 @@
-"""A run's folder. Every file is replaced whole, so a run can be killed at any moment.
+"""Keep a run in a folder. Every file is replaced whole, so a run can be killed at any moment.
 
 run.json        the task and the settings, with the format's version
 versions/N      the context after each change; the last is the live one
@@ -87,7 +87,7 @@ class Run:
         _write(self.folder, self.folder / "pending.json", json.dumps(pending))
 
     def interrupted(self) -> Message | None:
-        """The reply whose commands were running when the run was killed."""
+        """Return the reply whose commands were running when the run was killed."""
         file = self.folder / "pending.json"
         pending = json.loads(file.read_bytes()) if file.exists() else {}
         return pending["reply"] if pending.get("after") == self.version else None

@@ -46,7 +46,7 @@ class Sandbox:
         raise InvalidInputError(f"no sandbox: {cause}. --no-sandbox runs commands unconfined.")
 
     def execute(self, command: str, run: Path) -> str:
-        """The command's output, followed by what went wrong, if anything did."""
+        """Return the command's output, followed by what went wrong, if anything did."""
         if "\0" in command or len(command.encode(errors="replace")) > MAX_COMMAND_BYTES:
             return f"[Not run: a command has no NUL and at most {MAX_COMMAND_BYTES:,} bytes.]"
         words, inside = [], run

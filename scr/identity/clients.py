@@ -1,4 +1,4 @@
-"""How clients name their conversations and users. The server and `scr replay` both go by this."""
+"""Read how clients name their conversations and users, for the server and for `scr replay`."""
 
 import hashlib
 import re
@@ -20,7 +20,7 @@ class Name(NamedTuple):
 
 
 class Owner(NamedTuple):
-    """Digests. Each is empty if the request does not tell."""
+    """An owner is two digests. Each is empty if the request does not tell."""
 
     api_key: str = ""
     user: str = ""
@@ -75,7 +75,7 @@ _AROUND_CALLS = (
 
 
 def name(in_body: object, headers: Mapping[str, str], settings: Settings) -> Name | None:
-    """The request's session. `headers` come from `read_headers`.
+    """Return the request's session. `headers` come from `read_headers`.
 
     An id that was set for this server comes before a client's own, and only such an id can be an
     error. Nobody has asked for the others to be read, so they count only if nobody can guess them.
@@ -96,7 +96,7 @@ def name(in_body: object, headers: Mapping[str, str], settings: Settings) -> Nam
 
 
 def owner(body: Mapping[str, Any], headers: Mapping[str, str]) -> Owner:
-    """Whose request it is. A second key, such as a gateway's client's, counts as a user."""
+    """Return whose request it is. A second key, such as a gateway's client's, counts as a user."""
     given = (re.sub(r"(?i)^\s*bearer\b", "", headers.get(name, "")) for name in _KEY_HEADERS)
     keys = list(dict.fromkeys(filter(None, map(str.strip, given))))
     metadata = body.get("metadata")
@@ -108,7 +108,7 @@ def owner(body: Mapping[str, Any], headers: Mapping[str, str]) -> Owner:
 
 
 def read_headers(given: Iterable[tuple[str, Any]]) -> dict[str, Any]:
-    """By lower-case name, the first of each. `X-Request-Id-Foo` also counts as `X-Foo`."""
+    """Return the first header of each name, in lower case. `X-Request-Id-Foo` counts as `X-Foo`."""
     headers = {name.lower(): value for name, value in reversed(list(given))}
     wrapped = (name for name in headers if name.startswith(_PAST_THE_ROUTER))
     return {f"x-{name.removeprefix(_PAST_THE_ROUTER)}": headers[name] for name in wrapped} | headers
@@ -119,7 +119,7 @@ def digest(value: object) -> str:
 
 
 def call_ids(document: Any) -> Iterator[str]:
-    """The tool-call ids in a request or response of any route, that SGLang could have made."""
+    """Yield the tool-call ids of any route's request or response that SGLang could have made."""
     pending = [document, document.get("input") if isinstance(document, dict) else None][::-1]
     while pending:
         value = pending.pop()

@@ -52,7 +52,7 @@ class ReplyIndex:
         return proved
 
     def find(self, scope: bytes, prompt: Tokens) -> Session | None:
-        """The owner of the earliest stretch: later ones may be pasted from other conversations."""
+        """Return the earliest stretch's owner, as later ones may be pasted from other chats."""
         starts, keys = _stretches(prompt, scope)
         for index, owner in enumerate(map(self._owners.get, keys.tolist())):
             if owner is not None and not owner.closed:

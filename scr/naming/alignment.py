@@ -19,7 +19,7 @@ _LAST_WORDS = 6
 
 
 class Block(NamedTuple):
-    """Neighbouring parts that have no equal on the other side, and where they stand."""
+    """A block is neighbouring parts that have no equal on the other side, with their place."""
 
     old: list[Part]
     new: list[Part]
@@ -48,7 +48,7 @@ class Alignment:
         self.first_user = self.before.first(Role.USER)
 
     def hunks(self) -> list[Hunk]:
-        """All that differs before some run."""
+        """Return all that differs before some run."""
         last = self._anchors[-1]
         hunks = list(between(self._anchors, Hunk(0, last.source_end, 0, last.end)))
         old_end = max((run.source_end for run in self.moved), default=0)
@@ -59,13 +59,13 @@ class Alignment:
         return hunks
 
     def hunks_of(self, old: Part, new: Part) -> list[Hunk]:
-        """Where the texts of two parts differ."""
+        """Return where the texts of two parts differ."""
         first = bisect.bisect_right(self._ends, new.start)
         anchors = self._anchors[first : bisect.bisect_left(self._ends, new.end) + 1]
         return list(between(anchors, Hunk(old.start, old.end, new.start, new.end)))
 
     def regions(self) -> Iterator[tuple[list[Part], list[Part]]]:
-        """The old and the new parts that each group of neighbouring hunks touches."""
+        """Return the old and the new parts that each group of neighbouring hunks touches."""
         before, after, spans = self.before, self._after, list[list[int]]()
         for source, source_end, target, end in self.hunks():
             # The tokens on either side are the same in both texts, and so are their parts.
@@ -85,7 +85,7 @@ class Alignment:
             yield old, after.parts(new_first, new_last)
 
     def blocks(self, old: list[Part], new: list[Part], end: tuple[int, int]) -> Iterator[Block]:
-        """Of a region that ends at `end` in the record and the prompt."""
+        """Return the blocks of a region that ends at `end` in the record and the prompt."""
         while old and new and self.equal(old[-1], new[-1]):
             old, new, end = old[:-1], new[:-1], (old[-1].header, new[-1].header)
         if [part.role for part in old] == [part.role for part in new]:
@@ -122,14 +122,14 @@ class Alignment:
         return pairs
 
     def label(self, tokens: Tokens, part: Part) -> list[int]:
-        """What the part's header has beside the template's own words, such as a tool's name."""
+        """Return what the part's header has beside the template's words, such as a tool's name."""
         framing = self.template.framing
         return [
             token for token in tokens[part.header : part.start].tolist() if token not in framing
         ]
 
     def target_of(self, source: int) -> int:
-        """Where the last anchor that starts before `source` ends in the prompt."""
+        """Return where the last anchor that starts before `source` ends in the prompt."""
         index = bisect.bisect_left(self._anchors, source, key=lambda run: run.source)
         return self._ends[max(index - 1, 0)]
 
@@ -155,7 +155,7 @@ class Alignment:
                 return
 
     def _shared(self, old: Part, new: Part) -> int:
-        """How many tokens the parts share, or 0 if they are not two versions of one."""
+        """Return how many tokens the parts share, or 0 if they are not two versions of one."""
         if old.role is not new.role:
             return 0
         hunks = (trimmed(hunk, self.old, self.new) for hunk in self.hunks_of(old, new))
@@ -169,7 +169,7 @@ class Alignment:
 
 
 def _moved(match: Match, chain: list[Span]) -> list[Span]:
-    """The runs outside the chain, but for copies of text that is still in its place."""
+    """Return the runs outside the chain, but for copies of text that is still in its place."""
     if len(chain) == len(match.runs):
         return []
     ends, sources = {run.end for run in chain}, Cover((run.source, run.source_end) for run in chain)

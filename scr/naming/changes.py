@@ -22,7 +22,7 @@ class Change(NamedTuple):
 
 
 def name_changes(alignment: Alignment) -> list[Change]:
-    """The changes up to the first correction, which is included."""
+    """Return the changes up to and including the first correction."""
     changes: list[Change] = []
     for change in _Namer(alignment).changes():
         changes.append(

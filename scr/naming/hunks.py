@@ -1,4 +1,4 @@
-"""Where two texts differ, given the runs that they share."""
+"""Find where two texts differ, given the runs that they share."""
 
 import bisect
 from collections.abc import Iterable, Iterator, Sequence
@@ -29,7 +29,7 @@ class Hunk(NamedTuple):
 
 
 def in_order(runs: Sequence[Span]) -> list[Span]:
-    """The heaviest chain of runs whose sources ascend too, cut so that no two share a source.
+    """Return the heaviest chain of runs whose sources ascend, cut so that none overlap there.
 
     All else counts as changed or moved. So a value that takes another's place is a change, even
     where the diff has covered it with a copy from a similar passage.
@@ -56,7 +56,10 @@ def in_order(runs: Sequence[Span]) -> list[Span]:
 
 
 def between(anchors: Iterable[Span], whole: Hunk) -> Iterator[Hunk]:
-    """What the anchors leave of `whole`. They are in order, and may lie partly outside it."""
+    """Return what the anchors leave of `whole`.
+
+    They are in order, and may lie partly outside it.
+    """
     source, target = whole.source, whole.target
     for run in anchors:
         start = max(run.target, target, source + run.shift)
@@ -70,7 +73,7 @@ def between(anchors: Iterable[Span], whole: Hunk) -> Iterator[Hunk]:
 
 
 def trimmed(hunk: Hunk, old: Tokens, new: Tokens) -> Hunk:
-    """The hunk without what its two sides begin and end with alike."""
+    """Return the hunk without what its two sides begin and end with alike."""
     source, source_end, target, end = hunk
     if source < source_end and target < end and old.item(source) == new.item(target):
         head = common_prefix(old[source:source_end], new[target:end])
@@ -82,7 +85,7 @@ def trimmed(hunk: Hunk, old: Tokens, new: Tokens) -> Hunk:
 
 
 class Cover:
-    """The positions that some of the given stretches hold."""
+    """A cover is the positions that some of the given stretches hold."""
 
     def __init__(self, stretches: Iterable[Gap]) -> None:
         self._starts: list[int] = []
@@ -101,7 +104,7 @@ class Cover:
         return self.left_of(start, end) != [(start, end)]
 
     def left_of(self, start: int, end: int) -> list[Gap]:
-        """What it leaves of `[start, end)`."""
+        """Return what it leaves of `[start, end)`."""
         if start >= end:
             return []
         first, last = bisect.bisect_right(self._ends, start), bisect.bisect_left(self._starts, end)

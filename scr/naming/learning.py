@@ -24,7 +24,7 @@ _TAG = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]|\b[A-Z]\w+:")
 
 
 class _Joint(NamedTuple):
-    """What the template writes between two texts, in the pieces that names and ids leave."""
+    """A joint is what the template writes between two texts, less the names and ids in it."""
 
     before: Role | None
     pieces: list[list[int]]
@@ -107,7 +107,7 @@ def _joints(text: str, encode: Callable[[str], list[int]]) -> Iterator[_Joint]:
 
 
 def _quotes(joints: list[_Joint], added: Collection[int]) -> set[int]:
-    """The special tokens that stand on both sides of one text, and so tell nothing of its role."""
+    """Return the special tokens that stand on both sides of a text, and so tell no role."""
     edges = ((a.pieces[-1][-1:], b.pieces[0][:1]) for a, b in pairwise(joints))
     return {left[0] for left, right in edges if left and left == right and left[0] in added}
 
@@ -115,7 +115,7 @@ def _quotes(joints: list[_Joint], added: Collection[int]) -> set[int]:
 def _openers(
     joints: list[_Joint], markers: set[int], decode: Callable[[list[int]], str]
 ) -> set[Opener]:
-    """For each joint, the fewest tokens around its last marker that tell whose text follows."""
+    """Return, for each joint, the fewest tokens around its last marker that tell the next role."""
     choices = [
         (stretches, role)
         for before, pieces, role in joints
@@ -132,7 +132,7 @@ def _openers(
 
 
 def _plain_openers(joints: list[_Joint], decode: Callable[[list[int]], str]) -> set[Opener]:
-    """Of a template whose markers are ordinary words: each joint, and the end of all of a role."""
+    """Return each joint, and each role's common end, where the markers are ordinary words."""
     ends: dict[Role, list[list[int]]] = defaultdict(list)
     roles = defaultdict(set)
     for before, (*_, piece), role in joints:
@@ -159,7 +159,7 @@ def _strictest(roles: set[Role]) -> Role:
 def _marked(
     pieces: list[list[int]], markers: set[int], decode: Callable[[list[int]], str]
 ) -> list[tuple[tuple[int, ...], int]]:
-    """The last marker and the word after it, with more and more of what stands before it."""
+    """Return the last marker and the next word, with more and more of what stands before it."""
 
     def word(tokens: list[int]) -> int:
         letters = takewhile(lambda t: t not in markers and decode([t]).isalpha(), tokens)

@@ -22,7 +22,7 @@ _LIST_TOKENS = 1 << 15
 
 
 class Message(NamedTuple):
-    """Two versions of a message. A text without markers is one message, without a role."""
+    """This has two versions of a message. A text without markers is one message, without a role."""
 
     whole: Hunk
     role: Role | None = None
@@ -68,7 +68,7 @@ class Passages:
         return kind
 
     def moves(self, hunk: Hunk) -> bool:
-        """Whether all that the hunk removes or adds is in runs that moved."""
+        """Return whether all that the hunk removes or adds is in runs that moved."""
         if not self._sources or max(hunk.removed, hunk.added) < _SHORT:
             return False
         left = [self.old[a:b] for a, b in self._sources.left_of(hunk.source, hunk.source_end)]
@@ -83,12 +83,12 @@ class Passages:
         return True
 
     def ends_with(self, sentences: list[str]) -> bool:
-        """Whether the sentences, which the old text had elsewhere, now stand at the end."""
+        """Return whether the sentences, which the old text had elsewhere, now stand at the end."""
         enough = sum(len(sentence.split()) for sentence in sentences) >= 3
         return enough and all(sentence in self._tail_text for sentence in sentences)
 
     def reorders(self, message: Message, last: Hunk) -> bool:
-        """Whether the message lists the same items as before, in another order."""
+        """Return whether the message lists the same items as before, in another order."""
         whole = message.whole if message.role is not None else Hunk(0, last.source_end, 0, last.end)
         if abs(whole.removed - whole.added) > _CONTEXT:
             return False
@@ -103,13 +103,13 @@ class Passages:
         return wording.reorders(old, new, system=message.instructs or message.role is None)
 
     def excerpt(self, tokens: Tokens) -> str:
-        """The text, or if it is long, its two edges."""
+        """Return the text, or if it is long, its two edges."""
         if len(tokens) <= _READ:
             return self.template.text(tokens)
         return f"{self.template.text(tokens[:_CONTEXT])}\n{self.template.text(tokens[-_CONTEXT:])}"
 
     def is_image(self, tokens: Tokens) -> bool:
-        """Whether there are images, and at most a caption."""
+        """Return whether there are images, and at most a caption."""
         if not self._had_images or not (shown := tokens >= self.template.vocabulary).any():
             return False
         images = np.count_nonzero(np.diff(tokens[shown], prepend=0))
@@ -126,7 +126,7 @@ class Passages:
         return self._notes[key]
 
     def _in_context(self, hunk: Hunk, whole: Hunk, reach: int = _CONTEXT) -> tuple[str, str]:
-        """Both sides as text, between the same surroundings. A long side loses its middle."""
+        """Return both sides as text, in the same surroundings. A long side loses its middle."""
         before = self.new[max(whole.target, hunk.target - reach) : hunk.target].tolist()
         after = self.new[hunk.end : min(whole.end, hunk.end + reach)].tolist()
 
@@ -203,7 +203,7 @@ class Passages:
         return not wording.instructs(self.excerpt(self.old[hunk.source : hunk.source_end]))
 
     def _rewords(self, hunk: Hunk, whole: Hunk, said: wording.Note) -> bool:
-        """Whether a value changed too, so close to the text that shrank that one hunk has both."""
+        """Return whether a value changed too, in the same hunk as the text that shrank."""
         if not hunk.added or said.is_only_that:
             return False
         return wording.rewords(*self._in_context(hunk, whole))

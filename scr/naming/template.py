@@ -1,4 +1,4 @@
-"""A chat template's marker tokens, and the parts into which they divide a prompt."""
+"""A chat template's marker tokens divide a prompt into parts."""
 
 import bisect
 from collections.abc import Callable, Mapping
@@ -18,7 +18,7 @@ _RESERVED = 1024  # A vocabulary has its special tokens below this, or else at i
 
 
 class Role(IntEnum):
-    """Whose text a part is. A tool call is the assistant's."""
+    """A role says whose text a part is. A tool call is the assistant's."""
 
     SYSTEM = 0
     USER = 1
@@ -31,7 +31,7 @@ _ROLES = list(Role)
 
 
 class Opener(NamedTuple):
-    """The `tokens` that stand before a part's text. The one at `anchor` is searched for."""
+    """An opener's `tokens` stand before a part's text. The one at `anchor` is searched for."""
 
     tokens: tuple[int, ...]
     anchor: int
@@ -39,7 +39,10 @@ class Opener(NamedTuple):
 
 
 class Part(NamedTuple):
-    """A message, or its reasoning or tool call. Its text is `[start, end)`, after its `header`."""
+    """A part is a message, its reasoning or a call.
+
+    Its text `[start, end)` follows its `header`.
+    """
 
     role: Role
     header: int
@@ -53,7 +56,7 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True)
 class Template:
-    """What is known of a model's tokens. The default knows nothing, not even their text."""
+    """This is what is known of a model's tokens. The default knows nothing, not even their text."""
 
     decode: Callable[[list[int]], str] = lambda ids: "".join(f"\0{id}\0" for id in ids)
     vocabulary: int = 1 << 31  # Ids from here on stand for images.
@@ -79,7 +82,7 @@ class Template:
         return "".join([*parts, self.decode(ids[start:])])
 
     def marks(self, tokens: Tokens, start: int, end: int) -> Tokens:
-        """Where the markers stand from `start` to `end`, and in the two parts after that."""
+        """Return where the markers stand from `start` to `end`, and in the two parts after that."""
         found, later, step = [np.empty(0, dtype=np.int64)], 0, _STRIDE
         while self.openers and start < len(tokens) and later < _LATER_MARKS:
             piece, markers = tokens[start : max(start, end) + step], self._markers
@@ -99,13 +102,13 @@ class Template:
 
     @cached_property
     def closed_roles(self) -> dict[int, NDArray[np.bool_]]:
-        """For each closer, whether it ends a part of each role."""
+        """Return, for each closer, whether it ends a part of each role."""
         tokens = sorted(frozenset[int]().union(*self.closers.values()))
         return {t: np.array([t in self.closers.get(role, ()) for role in Role]) for t in tokens}
 
     @cached_property
     def patterns(self) -> tuple[Tokens, Tokens, NDArray[np.bool_], Tokens]:
-        """The openers as arrays, the longest first, aligned at their anchors.
+        """Return the openers as arrays, the longest first, aligned at their anchors.
 
         They are the offsets from an anchor, each opener's tokens there, where it has none, and its
         start, end and role.
@@ -120,7 +123,7 @@ class Template:
 
 
 class Outline:
-    """The parts of a text, as far as its `marks` go. All before the first is the system's."""
+    """An outline has a text's parts, as far as its `marks` go. The system's text comes first."""
 
     def __init__(self, template: Template, tokens: Tokens, marks: Tokens) -> None:
         self._template, self._tokens = template, tokens
@@ -134,15 +137,15 @@ class Outline:
         return len(self._opens)
 
     def first(self, role: Role) -> int:
-        """The first part of that role, or 0 if there is none."""
+        """Return the first part of that role, or 0 if there is none."""
         return self._roles.index(role) if role in self._roles else 0
 
     def index(self, position: int) -> int:
-        """The last part that opens at `position` or before it."""
+        """Return the last part that opens at `position` or before it."""
         return bisect.bisect_right(self._opens, position) - 1
 
     def parts(self, first: int, last: int) -> list[Part]:
-        """Parts `first` to `last`, both included."""
+        """Return parts `first` to `last`, both included."""
         return [self.part(index) for index in range(first, min(last + 1, len(self._opens)))]
 
     def part(self, index: int) -> Part:
@@ -183,7 +186,7 @@ class Outline:
         self.ends = limits.tolist()
 
     def _after_quotes(self, system: int) -> int:
-        """The first opener that the system prompt does not merely quote, as it may `<think>`."""
+        """Return the first opener that the system prompt does not just quote, like `<think>`."""
         closers = self._template.closers.get(Role.SYSTEM, frozenset())
         for index in range(system + 1, len(self._opens)):
             at = self._opens[index]

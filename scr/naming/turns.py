@@ -34,7 +34,7 @@ class Turns:
         return Edit.TOOL_OUTPUT if output else Edit.CORRECTION
 
     def are_dropped(self, gone: list[Part], came: list[Part]) -> bool:
-        """Whether old turns go, and what takes their place is at most a summary."""
+        """Return whether old turns go, and what takes their place is at most a summary."""
         if not gone or len(came) > _SUMMARY_PARTS or (came and len(gone) < 2):
             return False
         for tokens, parts in ((self._old, gone), (self._new, came)):
@@ -55,7 +55,7 @@ class Turns:
         return oldest and 2 * added <= removed and (several or removed >= 2 * VERY_LONG)
 
     def has_left(self, part: Part) -> bool:
-        """Whether an old part stands elsewhere in the prompt now."""
+        """Return whether an old part stands elsewhere in the prompt now."""
         if self._passages.moves(Hunk(part.start, part.end, 0, 0)):
             return True
         if part.role not in (Role.SYSTEM, Role.USER) or part.length > 2 * VERY_LONG:
@@ -64,7 +64,7 @@ class Turns:
         return self._passages.ends_with(wording.sentences(text))
 
     def is_in_summary(self, hunk: Hunk, part: Part) -> bool:
-        """Whether the hunk lies under a heading that announces a summary, in this new part."""
+        """Return whether the hunk lies under a summary's heading, in this new part."""
         if part.role is Role.TOOL or part == self._summary:
             return part == self._summary
         start = max(part.start, hunk.target - _SUMMARY_TOKENS)
@@ -76,7 +76,7 @@ class Turns:
         return self._summary is not None
 
     def _may_instruct(self, part: Part) -> bool:
-        """Whether it is a first user message in which a system prompt may have a paragraph."""
+        """Return whether it is a first user message that may hold a system prompt's paragraph."""
         alignment = self._alignment
         if not alignment.template.instructs_in_user or part.header == part.start:
             return False  # It has been split from that already.
@@ -84,7 +84,7 @@ class Turns:
         return first and "\n\n" in self._text(self._old[part.start : part.end][:_SUMMARY_TOKENS])
 
     def _staying(self, part: Part) -> int:
-        """How many messages stand between the system's and this one. A summary counts as none."""
+        """Count the messages between the system's and this one. A summary counts as none."""
         outline, first = self._alignment.before, self._alignment.first_user
         index = outline.index(part.start)
         if index > first + 2 * _SUMMARY_PARTS:

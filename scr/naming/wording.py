@@ -1,4 +1,4 @@
-"""What the text of a change says about it. Where no rule applies, the change is a correction.
+"""Read what a change's text says about it. Where no rule applies, it is a correction.
 
 The scheduler's thread runs these patterns on users' text, so none may backtrack without a bound.
 """
@@ -102,7 +102,7 @@ _VALUE_WORDS = 3
 
 
 class Note:
-    """What stands in the place of text that is gone."""
+    """A note stands in the place of text that is gone."""
 
     def __init__(self, text: str) -> None:
         removal, brackets = bool(_REMOVAL.search(text)), _BRACKETS.findall(text)
@@ -135,7 +135,7 @@ def mentions_summary(text: str) -> bool:
 
 
 def has_summary_heading(text: str, following: str = "") -> bool:
-    """Whether such a heading starts in `text`, or with the first word of `following`."""
+    """Return whether such a heading starts in `text`, or with the first word of `following`."""
     found = _SUMMARY_HEADING.search(text + following)
     return found is not None and not has_words((text + following)[len(text) : found.start()])
 
@@ -149,13 +149,13 @@ def is_reasoning(text: str) -> bool:
 
 
 def drops_reasoning(old: str, new: str) -> bool:
-    """Whether `new` is `old` without the reasoning that it has between tags."""
+    """Return whether `new` is `old` without the reasoning that it has between tags."""
     kept, blocks = _THOUGHT.subn(" ", old)
     return bool(blocks) and kept.split() == _EMPTY_THOUGHT.sub(" ", new).split()
 
 
 def without_stamps(text: str, system: bool) -> str:
-    """`text` with one sign for each reading of a clock and for each id that names no thing.
+    """Return `text` with one sign for each clock reading, and for each id that names no thing.
 
     "Current time: 09:41" has a stamp. "The shop closes at 17:00" has a value.
     """
@@ -190,7 +190,7 @@ def sentences(text: str) -> list[str]:
 
 
 def only_lacks(old: str, new: str, system: bool) -> list[str]:
-    """The sentences that `new` lacks, or none if more differs than those and stamps."""
+    """Return the sentences that `new` lacks, or none if more differs than those and stamps."""
     before, after = (
         {without_stamps(sentence, system): sentence for sentence in sentences(text)}
         for text in (old, new)
@@ -201,7 +201,7 @@ def only_lacks(old: str, new: str, system: bool) -> list[str]:
 
 
 def rewords(old: str, new: str) -> bool:
-    """Whether a sentence of `new` is one of `old` with some other words, as "Age: 19" is."""
+    """Return whether a sentence of `new` is one of `old` with other words, as "Age: 19" is."""
     before = [_WORD.findall(sentence) for sentence in _outermost(old, new)]
     for sentence in _outermost(new, old):
         words = _WORD.findall(sentence)
@@ -216,7 +216,7 @@ def rewords(old: str, new: str) -> bool:
 
 
 def reorders(old: str, new: str, *, system: bool) -> bool:
-    """Whether the texts list the same items, such as tools, in another order."""
+    """Return whether the texts list the same items, such as tools, in another order."""
     if len(old) != len(new):
         return False
     end = len(old) - len(commonprefix([old[::-1], new[::-1]]))
@@ -225,7 +225,7 @@ def reorders(old: str, new: str, *, system: bool) -> bool:
 
 
 def _outermost(text: str, other: str) -> list[str]:
-    """The first and the last few sentences of `text` that `other` lacks."""
+    """Return the first and the last few sentences of `text` that `other` lacks."""
     own = [sentence for sentence in sentences(text) if sentence not in other]
     return own if len(own) <= 8 else own[:4] + own[-4:]
 

@@ -1,1 +1,1 @@
-"""`scr replay`: what Suffix Cache Reuse would save on a log of chat requests."""
+"""`scr replay` counts what Suffix Cache Reuse would save on a log of chat requests."""

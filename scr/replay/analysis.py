@@ -45,25 +45,25 @@ class Totals:
     longest: int = 0
     _costliest: list[tuple[float, int, dict[str, Any]]] = field(default_factory=list)
 
-    def add(self, turn: Outcome) -> dict[str, Any]:
+    def add(self, outcome: Outcome) -> dict[str, Any]:
         """Count the turn, and return it as JSON."""
         self.requests += 1
-        prompt_tokens = turn.reports["scr"].prompt_tokens
+        prompt_tokens = outcome.reports["scr"].prompt_tokens
         self.longest = max(self.longest, prompt_tokens)
         arms = {}
-        for arm, report in turn.reports.items():
-            flops = self.model.of_turn(report, turn.generated) if self.model else None
+        for arm, report in outcome.reports.items():
+            flops = self.model.of_turn(report, outcome.generated) if self.model else None
             self.tokens[arm] = self.tokens.get(arm, 0) + report.computed_tokens
             if flops is not None:
                 self.flops[arm] = self.flops.get(arm, 0) + flops
             arms[arm] = {**report.to_json(), "modelled_flops": flops}
         row = {
             "request": self.requests,
-            "line": turn.entry.line,
-            "session": turn.session,
+            "line": outcome.entry.line,
+            "session": outcome.session,
             "prompt_tokens": prompt_tokens,
-            "generated_tokens": turn.generated,
-            "edits": list(turn.edits),
+            "generated_tokens": outcome.generated,
+            "edits": list(outcome.edits),
             **arms,
         }
         cost = arms["scr"]["modelled_flops" if self.model else "computed_tokens"]
@@ -142,7 +142,7 @@ def analyse(
 
 
 def _edits(match: Match | None, prompt: Tokens) -> list[int]:
-    """Where a stretch of the old prompt stops short of its end."""
+    """Return where a stretch of the old prompt stops short of its end."""
     if match is None:
         return []
     ends = [(match.common, match.common), *((run.source_end, run.end) for run in match.runs)]

@@ -1,4 +1,4 @@
-"""`scr replay`."""
+"""Run the command `scr replay`."""
 
 import argparse
 import json
@@ -95,14 +95,14 @@ def main(argv: Sequence[str]) -> None:
         warnings.append(f"the FLOP model does not cover {model}, so only tokens are counted")
     entries = read_log(args.log, warnings.append, settings, renderer.counter is not None)
     with tempfile.TemporaryFile("w+") as rows:  # So that an error leaves no half of a document.
-        for turn in analyse(entries, renderer, settings, max_moves, args.pool_tokens):
+        for outcome in analyse(entries, renderer, settings, max_moves, args.pool_tokens):
             if live:
-                turn.reports["live"] = live.report(turn, renderer)
-            row = totals.add(turn)
+                outcome.reports["live"] = live.report(outcome, renderer)
+            row = totals.add(outcome)
             if args.json:
                 rows.write(("\n" if totals.requests == 1 else ",\n") + json.dumps(row))
             if args.html:
-                page.add(turn)
+                page.add(outcome)
         for warning in warnings:
             print(f"scr: {printable(warning)}", file=sys.stderr)
         if not totals.requests:

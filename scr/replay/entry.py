@@ -1,4 +1,4 @@
-"""The one kind of request that every log format becomes."""
+"""Every log format becomes this one kind of request."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -35,7 +35,7 @@ class Entry:
 
 
 class Notes:
-    """What was left out or estimated, by cause."""
+    """The notes count what was left out or estimated, by cause."""
 
     _MAX_CAUSES = 50
 
@@ -46,7 +46,7 @@ class Notes:
         self._lines: dict[str, tuple[int, int]] = {}  # The first and the last.
 
     def add(self, cause: str) -> None:
-        """Once for each line."""
+        """Note the cause, at most once for each line."""
         if cause not in self._lines and len(self._lines) >= self._MAX_CAUSES:
             cause = "left out content of further kinds"
         first, last = self._lines.get(cause, (self.line, None))

@@ -34,12 +34,12 @@ class LiveServer:
         if "scr" not in self.info:
             raise InvalidInputError("--url: that server does not use Suffix Cache Reuse")
 
-    def report(self, turn: Outcome, renderer: Renderer) -> Report:
-        logged = turn.entry.body
+    def report(self, outcome: Outcome, renderer: Renderer) -> Report:
+        logged = outcome.entry.body
         body = {name: logged[name] for name in _FIELDS if logged.get(name)} | {
             "model": self.info["served_model_name"],
             "max_tokens": 1,
-            "session_id": uuid.uuid5(self._run, ascii([turn.session, logged.get("owner")])).hex,
+            "session_id": uuid.uuid5(self._run, ascii([outcome.session, logged.get("owner")])).hex,
             "cache_salt": uuid.uuid5(
                 self._run, ascii([logged.get("cache_salt"), logged.get("model")])
             ).hex,
@@ -47,15 +47,17 @@ class LiveServer:
         route = "/v1/completions"
         if "messages" in logged:
             route, sources = "/v1/chat/completions", dict(logged["images"])
-            body["messages"] = [_with_images(each, sources) for each in renderer.chat(turn.entry)]
+            body["messages"] = [
+                _with_images(each, sources) for each in renderer.chat(outcome.entry)
+            ]
         elif logged.get("images"):
-            raise LogError(turn.entry.line, "--url can send images only in a chat request")
+            raise LogError(outcome.entry.line, "--url can send images only in a chat request")
         try:
             response = self._http.post(route, json=body)
         except httpx.HTTPError as error:
-            raise LogError(turn.entry.line, f"the server did not answer: {error}") from None
+            raise LogError(outcome.entry.line, f"the server did not answer: {error}") from None
         if not response.is_success:
-            raise LogError(turn.entry.line, f"the server refused it: {response.text[:300]}")
+            raise LogError(outcome.entry.line, f"the server refused it: {response.text[:300]}")
         return Report.from_json(response.json()["sglext"]["scr"])
 
 

@@ -60,7 +60,7 @@ def _checked(read: Callable[[], Any], name: str, notes: Notes) -> list[Entry]:
 
 
 def _objects(text: TextIO, notes: Notes) -> Iterator[dict[str, Any]]:
-    """JSON objects, on lines of their own, in an array, or after a logger's prefix."""
+    """Yield JSON objects from lines of their own, from an array, or after a logger's prefix."""
     decoder, buffer, at, line, ended, any_read = json.JSONDecoder(), "", 0, 1, False, False
     while True:
         between = _BETWEEN_REQUESTS.match(buffer, at)
@@ -111,7 +111,7 @@ def _decode(decoder: json.JSONDecoder, buffer: str, start: int, line: int) -> tu
 
 
 def _in_line(decoder: json.JSONDecoder, text: str, notes: Notes, *, last: bool) -> Any:
-    """The request in a line that does not start with one, if any."""
+    """Return the request in a line that does not start with one, if any."""
     start, cause = text.find('{"'), None
     try:
         if (value := from_text(text)) is not None:

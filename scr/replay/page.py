@@ -1,4 +1,4 @@
-"""One self-contained page, with a strip for each turn."""
+"""Write one self-contained page, with a strip for each turn."""
 
 from importlib.resources import files
 from pathlib import Path
@@ -18,21 +18,21 @@ class Page:
         self._sessions: dict[str, list[dict[str, Any]]] = {}
         self._count = 0
 
-    def add(self, turn: Outcome) -> None:
+    def add(self, outcome: Outcome) -> None:
         if self._count == MAX_TURNS:
             return
         self._count += 1
-        report = turn.reports.get("live", turn.reports["scr"])
+        report = outcome.reports.get("live", outcome.reports["scr"])
         gaps = gaps_within(report.spans, report.prefix_tokens, report.prompt_tokens)
         parts = [(0, report.prefix_tokens, "prefix"), *((*gap, "computed") for gap in gaps)]
         parts += [(span.target, span.end, "reused") for span in report.spans]
-        self._sessions.setdefault(printable(turn.session), []).append(
+        self._sessions.setdefault(printable(outcome.session), []).append(
             {
-                "line": turn.entry.line,
+                "line": outcome.entry.line,
                 "report": report,
-                "baseline": turn.reports["prefix"].computed_tokens,
+                "baseline": outcome.reports["prefix"].computed_tokens,
                 "parts": sorted(part for part in parts if part[1] > part[0]),
-                "edits": {at: printable(text) for at, text in turn.edits.items()},
+                "edits": {at: printable(text) for at, text in outcome.edits.items()},
             }
         )
 

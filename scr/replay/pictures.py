@@ -1,4 +1,4 @@
-"""Images in a log. Content is all text, so a mark stands in for each until it is rendered."""
+"""Handle the images in a log. Content is all text, so a mark stands in for each until rendered."""
 
 import base64
 import hashlib
@@ -23,7 +23,7 @@ _FIRST_ID, _SIDE = 1 << 62, 1 << 12  # An image's tokens are its digest and its 
 
 
 def source_of(part: Any) -> str | None:
-    """The bytes of an image in base64, in whichever format's way a part of content holds them."""
+    """Return the bytes of an image in base64, however a format's part of content holds them."""
     match part:
         case str(text):
             return text.partition(";base64,")[2] if text.startswith("data:") else text
@@ -33,7 +33,7 @@ def source_of(part: Any) -> str | None:
 
 
 def mark(source: str) -> str | None:
-    """`None` if it is no image, such as a link or a file that is cut short."""
+    """Return the image's mark, or `None` if it is a link or a file that is cut short."""
     try:
         data = base64.b64decode(source, validate=True)
         width, height = PIL.Image.open(io.BytesIO(data)).size
@@ -43,7 +43,7 @@ def mark(source: str) -> str | None:
 
 
 def parts(text: str) -> Iterator[tuple[str, bool]]:
-    """Stretches of text and marks, in order, and whether each is a mark."""
+    """Return stretches of text and marks, in order, and whether each is a mark."""
     return ((part, bool(n % 2)) for n, part in enumerate(_MARK.split(text)) if part)
 
 
@@ -53,7 +53,7 @@ def images_in(tokens: Tokens) -> list[Image]:
 
 
 class Counter:
-    """Gives images as many tokens as the model's own processor does."""
+    """It gives images as many tokens as the model's own processor does."""
 
     def __init__(self, folder: Path, placeholder: int) -> None:
         self._folder, self._placeholder = folder, placeholder

@@ -1,4 +1,4 @@
-"""A prefix cache that holds the last few exact sequences of each live session."""
+"""Model a prefix cache that holds the last few exact sequences of each live session."""
 
 import bisect
 import itertools
@@ -44,7 +44,7 @@ class Prefixes:
             del self._sorted[bisect.bisect_left(self._sorted, each)]
 
     def _stops(self, key: SessionKey, tokens: Tokens) -> list[int]:
-        """The lengths at which the cache could hand over."""
+        """Return the lengths at which the cache could hand over."""
         salt, stops = key.salt, []
         place = bisect.bisect_left(self._sorted, (salt, tokens.tobytes()))
         for other in self._sorted[max(place - 1, 0) : place + 1]:

@@ -1,4 +1,4 @@
-"""Outcome chat requests into token ids as SGLang does, from a model's small files alone.
+"""Turn chat requests into token ids as SGLang does, from a model's small files alone.
 
 Transformers would do this too, but importing it imports torch.
 """
@@ -109,7 +109,7 @@ class Renderer:
         return tokens
 
     def reply(self, entry: Entry, prompt: Tokens) -> Tokens:
-        """The tokens that the model generated, as far as the log tells."""
+        """Return the tokens that the model generated, as far as the log tells."""
         if not isinstance(entry.reply, dict):
             return self._raw(entry, entry.reply or [], special=False)
         messages = [*self.chat(entry), {"role": "assistant", **entry.reply}]
@@ -117,7 +117,7 @@ class Renderer:
         return whole[common_prefix(prompt, whole) :]
 
     def chat(self, entry: Entry) -> list[Json]:
-        """The messages, with all of the system's in front if the template takes no others."""
+        """Return the messages, with the system's in front if the template takes no others."""
         messages, between = entry.body["messages"], entry.body.get("joins_system")
         system = [message["content"] for message in messages if message["role"] == "system"]
         if between is None or self._takes_later_system or not system:
@@ -126,7 +126,7 @@ class Renderer:
         return [{"role": "system", "content": between.join(system)}, *rest]
 
     def messages(self, entry: Entry, prompt: Tokens) -> tuple[list[Json], Json | None]:
-        """With the reply. A rendered prompt's are told apart by the template's special tokens."""
+        """Return the messages with the reply. Special tokens divide those of a rendered prompt."""
         if "messages" in entry.body:
             return entry.body["messages"], entry.reply if isinstance(entry.reply, dict) else None
         pieces = np.split(prompt, np.flatnonzero(np.isin(prompt, self._marks)))
@@ -192,7 +192,7 @@ def _folder(model: str) -> Path:
 
 
 def _plain(message: dict[str, Any]) -> dict[str, Any]:
-    """With the arguments of tool calls as objects."""
+    """Return the message with the arguments of its tool calls as objects."""
     plain = {key: value for key, value in message.items() if value is not None}
     if calls := message.get("tool_calls"):
         plain["tool_calls"] = [{**call, "function": _parsed(call["function"])} for call in calls]
@@ -200,7 +200,7 @@ def _plain(message: dict[str, Any]) -> dict[str, Any]:
 
 
 def _with_parts(message: Json, marks: list[str]) -> Json:
-    """With its images as a chat template takes them. Adds their marks to `marks`."""
+    """Return the message with its images as a chat template takes them, and add to `marks`."""
     parts = list(pictures.parts(message.get("content") or ""))
     if not (own := [part for part, is_mark in parts if is_mark]):
         return message

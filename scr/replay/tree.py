@@ -1,4 +1,4 @@
-"""A model of SGLang's radix tree, which evicts its least recently used leaves."""
+"""Model SGLang's radix tree, which evicts its least recently used leaves."""
 
 import heapq
 from collections.abc import Generator
@@ -28,7 +28,7 @@ class Tree:
         self._pushed = self._nodes = 0
 
     def path(self, salt: str, tokens: Tokens) -> tuple[list[Node], int]:
-        """The nodes that hold a start of `tokens`, and its length. This counts as no use."""
+        """Return the nodes that hold a start of `tokens`, and its length. This counts as no use."""
         nodes, node, length = [], self._root, 0
         while length < len(tokens) and (child := node.children.get((salt, int(tokens[length])))):
             common = common_prefix(child.tokens, tokens[length:])
@@ -39,7 +39,7 @@ class Tree:
         return nodes, length
 
     def match(self, salt: str, tokens: Tokens) -> tuple[list[Node], int]:
-        """What a request can start from."""
+        """Return what a request can start from."""
         nodes, length = self._exact_path(salt, tokens)
         while self._hybrid and nodes and not nodes[-1].has_state:
             length -= len(nodes.pop().tokens)
@@ -81,7 +81,7 @@ class Tree:
         self._push(parent)
 
     def _exact_path(self, salt: str, tokens: Tokens) -> tuple[list[Node], int]:
-        """The path, after its last node has been split where `tokens` leave it."""
+        """Return the path, after its last node has been split where `tokens` leave it."""
         nodes, length = self.path(salt, tokens)
         if surplus := sum(len(node.tokens) for node in nodes) - length:
             tail = nodes[-1]

@@ -32,7 +32,7 @@ def test_wide_accesses(monkeypatch, architecture, dtype, size, pairs):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: divmod(architecture, 10))
     constants = kernel_constants(layers)
     pointers = dict.fromkeys(["layer_table", "span_table", "sources", "targets"], "*i64")
-    signature = {**pointers, "turns": "*fp32", "spans": "i32"}
+    signature = {**pointers, "angles": "*fp32", "spans": "i32"}
     signature |= dict.fromkeys(constants, "constexpr")
     source = triton.compiler.ASTSource(relocate_kernel, signature, constants)
     target = GPUTarget("cuda", architecture, 32)

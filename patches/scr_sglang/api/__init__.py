@@ -1,1 +1,1 @@
-"""The HTTP process: sessions and options in, reports out."""
+"""The HTTP process reads sessions and options from requests, and adds reports to responses."""

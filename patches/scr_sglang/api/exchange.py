@@ -1,4 +1,4 @@
-"""The state of one HTTP request, shared by the middleware and the hooks that run under it."""
+"""The middleware and the hooks that run under it share this state of one HTTP request."""
 
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -11,7 +11,7 @@ from scr_sglang.api.routes import Style
 
 @dataclass(eq=False, slots=True)
 class PromptReport:
-    """One prompt's report. With `n` above 1, all samples share the first one written."""
+    """This is one prompt's report. With `n` above 1, all samples share the first one written."""
 
     value: dict[str, Any] | None = None
 

@@ -1,4 +1,4 @@
-"""Whose request it is and what it asks for: read in this one place, for every route."""
+"""Read whose request it is and what it asks for, in this one place for every route."""
 
 import secrets
 from collections.abc import Awaitable, Callable, Hashable, Mapping
@@ -95,7 +95,7 @@ def _identify(
 
 
 def _names_one_chat(scope: str, body: dict[str, Any]) -> bool:
-    """Whether the request has a `prompt_cache_key` that no second chat has begun with."""
+    """Return whether the request has a `prompt_cache_key` that no second chat has begun with."""
     messages = body.get("messages", body.get("input"))
     if body.get("prompt_cache_key") is None or not isinstance(messages, list):
         return False
@@ -107,7 +107,7 @@ def _names_one_chat(scope: str, body: dict[str, Any]) -> bool:
 
 
 def _options(in_body: object, headers: Mapping[str, str]) -> Options:
-    """The body's come first, but either can ask for `exact`."""
+    """Return the options. The body's come before the header's, but either can ask for `exact`."""
     options, in_header = Options.parse(in_body), headers.get(OPTIONS_HEADER.lower())
     if in_header is None:
         return options

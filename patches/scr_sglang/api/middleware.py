@@ -79,7 +79,7 @@ class _Response:
             await self._send({**message, "body": body})
 
     def _event(self, event: bytes) -> bytes:
-        """What can be sent now that `event` has come."""
+        """Return what can be sent now that `event` has come."""
         held, self._held = self._held, b""
         if self._exchange.conversation is not None and _CALLS.search(event):
             responded(self._exchange, orjson.loads(event.partition(b"data: ")[2]))

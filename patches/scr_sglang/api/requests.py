@@ -1,4 +1,4 @@
-"""Hooks on a request's way to the scheduler and back."""
+"""Send the scheduler a request's ticket, and take its report from the scheduler's output."""
 
 import hashlib
 import time

@@ -1,4 +1,4 @@
-"""The routes on which a request can have a session. On any other it has none."""
+"""List the routes on which a request can have a session. On any other it has none."""
 
 from enum import Enum, auto
 
@@ -31,7 +31,7 @@ ROUTES = {
 
 
 def style_of(scope: Scope, body: object) -> Style | None:
-    """Once the request has been routed. SageMaker's one route goes by the body's keys."""
+    """Return a routed request's style. SageMaker's one route goes by the body's keys."""
     if not isinstance(body, dict):
         return None
     style = ROUTES.get(getattr(scope.get("endpoint"), "__name__", ""))

@@ -1,4 +1,4 @@
-"""SGLang's app, as each of several tokenizer workers imports it.
+"""Each of several tokenizer workers imports SGLang's app from here.
 
 A worker is a new process. SGLang loads plugins there too late for middleware, or not at all.
 """

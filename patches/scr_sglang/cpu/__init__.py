@@ -1,1 +1,1 @@
-"""The portable CPU mode: real SGLang with no GPU and no AMX."""
+"""The portable CPU mode runs real SGLang with no GPU and no AMX."""

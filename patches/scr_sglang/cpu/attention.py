@@ -1,4 +1,4 @@
-"""Attention on a CPU whose cost follows the queries.
+"""Attend on a CPU, at a cost that follows the number of queries.
 
 SGLang's `torch_native` pads the queries to the whole sequence, so that no cache saves it work.
 """
@@ -25,7 +25,7 @@ class CpuAttention(TorchNativeAttnBackend):
         self._trees: torch.Tensor | None = None  # While drafts are verified: their ancestors.
 
     def get_cpu_graph_seq_len_fill_value(self) -> int:
-        """The length of the rows with which SGLang pads a batch."""
+        """Return the length of the rows with which SGLang pads a batch."""
         return 1
 
     def init_forward_metadata(self, forward_batch: Any) -> None:
@@ -83,7 +83,7 @@ class CpuAttention(TorchNativeAttnBackend):
 
 
 class CpuDraftSteps:
-    """A backend for each of a draft's decoding steps, in which each branch is a sequence."""
+    """This has a backend for each of a draft's decoding steps, in which a branch is a sequence."""
 
     def __init__(self, model_runner: Any, branches: int, steps: int) -> None:
         self.attn_backends = [CpuAttention(model_runner) for _ in range(steps - 1)]
@@ -102,7 +102,7 @@ class CpuDraftSteps:
 
 
 def _gather(cache: torch.Tensor, slots: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """`[1, KV heads, tokens, size]`."""
+    """Return `[1, KV heads, tokens, size]`."""
     return cache.index_select(0, slots).to(dtype).transpose(0, 1)[None]
 
 
@@ -115,7 +115,7 @@ def _attend(
     tree: torch.Tensor | None,
     sinks: torch.Tensor | None,
 ) -> torch.Tensor:
-    """Causal attention of the last `len(query)` positions. Returns `[tokens, heads, size]`."""
+    """Attend causally at the last `len(query)` positions, and return `[tokens, heads, size]`."""
     count, heads, size = query.shape
     kv_heads, prefix = keys.shape[1], keys.shape[2] - count
     if count == 1 and sinks is None:  # Heads that share keys become one longer query.

@@ -1,4 +1,4 @@
-"""HiCache between two pools in the same memory, in its layout `page_first_direct`.
+"""Run HiCache between two pools in the same memory, in its layout `page_first_direct`.
 
 The host's buffers are `[pages, layers, page size, ...]`, and the device's `[slots, ...]`.
 """

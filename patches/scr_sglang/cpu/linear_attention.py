@@ -1,4 +1,4 @@
-"""GatedDeltaNet in PyTorch, under the names and arguments of SGLang's CPU kernels.
+"""Run GatedDeltaNet in PyTorch, under the names and arguments of SGLang's CPU kernels.
 
 States are updated in place: the convolution's are `[slots, channels, width - 1]`, and the
 recurrent ones `[slots, value heads, value size, key size]`.
@@ -200,7 +200,7 @@ def _convolve_drafts(
 def _along_tree(
     step: Callable[[Tensor, int], Tensor], start: Tensor, nodes: int, parents: Tensor | None
 ) -> Tensor:
-    """`[requests, nodes, ...]`: each node steps from its parent, or else from the one before."""
+    """Step each of `[requests, nodes, ...]` from its parent, or else from the node before."""
     states, rows = [step(start, 0)], torch.arange(len(start))
     for node in range(1, nodes):
         before = states[-1] if parents is None else torch.stack(states)[parents[:, node], rows]
@@ -213,7 +213,7 @@ def _normed(x: Tensor, eps: float) -> Tensor:
 
 
 def _prepared(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-    """Unit queries and keys, one for each value head, and the queries scaled."""
+    """Return unit queries and keys, one for each value head, with the queries scaled."""
     q, k = (x.float().repeat_interleave(v.shape[2] // x.shape[2], dim=2) for x in (q, k))
     q, k = (x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for x in (q, k))
     return q * q.shape[-1] ** -0.5, k

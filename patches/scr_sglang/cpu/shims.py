@@ -1,4 +1,4 @@
-"""What SGLang expects of a GPU or of AMX, and a plain CPU can do as well."""
+"""Supply on a plain CPU what SGLang expects of a GPU or of AMX."""
 
 import importlib
 from collections.abc import Callable
@@ -36,7 +36,7 @@ def _pass_for_triton() -> None:
 
 
 def prepare_scheduler() -> None:
-    """Before the model loads. These modules are too heavy to import in every process."""
+    """Patch, before the model loads, the modules that are too heavy to import in every process."""
     from sglang.kernels.ops.attention.fla import fused_norm_gate, layernorm_gated
     from sglang.srt.layers.attention import hybrid_linear_attn_backend as hybrid
     from sglang.srt.managers import overlap_utils

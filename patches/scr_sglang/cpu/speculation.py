@@ -1,4 +1,4 @@
-"""Speculation's bookkeeping in PyTorch, under the names and arguments of SGLang's CPU kernels.
+"""Do speculation's bookkeeping in PyTorch, under the names of SGLang's CPU kernels.
 
 A request's drafts are a tree whose nodes come after their parents; node 0 is the last token that
 was sampled. `retrieve_next_token` holds each node's first child, and `retrieve_next_sibling` the
@@ -116,7 +116,7 @@ def gather_spec_extras(rows: Tensor, *buffers: Tensor | None) -> list[Tensor | N
 
 
 def parents_of(children: Tensor, siblings: Tensor) -> Tensor:
-    """`[requests, nodes]`, as are the arguments. The root is its own."""
+    """Return each node's parent as `[requests, nodes]`. The root is its own."""
     parents, rows = torch.zeros_like(children), torch.arange(len(children))
     for node in range(children.shape[1]):
         for links, parent in (

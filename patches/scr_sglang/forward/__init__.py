@@ -1,1 +1,1 @@
-"""The forward pass of a spliced batch."""
+"""Run the forward pass of a batch with spans."""

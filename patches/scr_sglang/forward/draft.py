@@ -1,4 +1,4 @@
-"""The draft model of EAGLE and MTP. Its pool has the target's slot numbers, and moves with it.
+"""Prefill an EAGLE or MTP draft. Its pool has the target's slot numbers, and moves with it.
 
 It prefills right after the target, over the same gaps. At each position it reads the target's
 hidden state and the token that follows.

@@ -36,7 +36,7 @@ _INDEX_BUFFERS = {
 
 
 def prefill_backend(model_runner: Runner) -> Any:
-    """The backend that attends in a prefill, inside any that only dispatches."""
+    """Return the backend that attends in a prefill, inside any that only dispatches."""
     backend = model_runner.attn_backend
     if isinstance(backend, HybridLinearAttnBackend):
         backend = backend.full_attn_backend
@@ -80,14 +80,14 @@ def forward_extend(
 
 
 def _laid_over(batch: Any, fields: Mapping[str, Any]) -> Any:
-    """A copy for one call: models and graphs change the batch from one layer to the next."""
+    """Return a copy for one call, since models and graphs change the batch between layers."""
     view = copy.copy(batch)
     vars(view).update(fields, scr_view=True)
     return view
 
 
 def _gap_fields(batch: Any, gaps: Sequence[Sequence[Gap]]) -> dict[str, Any]:
-    """The batch's fields that describe its sequences, with a sequence for each gap."""
+    """Return the batch's fields that describe its sequences, with a sequence for each gap."""
     sequences = [(row, *gap) for row, own in enumerate(gaps) for gap in own]
     for row in range(len(gaps), batch.batch_size):
         start = batch.extend_prefix_lens_cpu[row]

@@ -10,7 +10,7 @@ from scr_sglang.sglang_types import Runner
 
 
 def fit_gaps(model_runner: Runner) -> bool:
-    """Whether the model has a prefill graph that a batch with gaps could replay."""
+    """Return whether the model has a prefill graph that a batch with gaps could replay."""
     graphs = model_runner.prefill_cuda_graph_runner
     return (
         getattr(graphs, "prefill_backend_name", None) == "breakable"

@@ -1,4 +1,4 @@
-"""Latent attention (DeepSeek's MLA): an entry is a latent followed by a rotary key."""
+"""In latent attention (DeepSeek's MLA), an entry is a latent followed by a rotary key."""
 
 from collections.abc import Callable
 from typing import Any

@@ -13,7 +13,7 @@ from scr_sglang.sglang_types import Runner
 
 @dataclass(frozen=True, slots=True)
 class Pass:
-    """A forward pass with gaps, while it runs."""
+    """This describes a forward pass with gaps, while it runs."""
 
     splice: Splice
     runner: Runner

@@ -1,4 +1,4 @@
-"""What a batch's forward pass does differently."""
+"""A splice says what a batch's forward pass does differently."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field

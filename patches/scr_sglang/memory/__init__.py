@@ -1,1 +1,1 @@
-"""Who holds which slots: the cache backend, and a component for each pool."""
+"""Track who holds which slots, in the cache backend and a component for each pool."""

@@ -1,1 +1,1 @@
-"""On the scheduler's thread: a request's arrival, plan, admission and batch."""
+"""Take a request from its arrival to its batch, on the scheduler's thread."""

@@ -1,4 +1,4 @@
-"""What the plugin refuses at start, by name, and which requests it serves plainly."""
+"""Refuse at the start what cannot be served rightly, and tell which requests get no spans."""
 
 import logging
 from typing import Any
@@ -45,7 +45,7 @@ def check_launch(context: Any) -> None:
 
 
 def check_model(context: Any, model_runner: Any, draft_runner: Any) -> None:
-    """The same again, since loading a model may change flags, and what only the model shows."""
+    """Check the flags again, since loading may change them, and then what only the model shows."""
     resolved = context.resolved_server_args_dict()
     resolved["prefill_attention_backend"] = model_runner.prefill_attention_backend_str
     known = [*models.in_config(model_runner.model_config, resolved)]
@@ -55,7 +55,7 @@ def check_model(context: Any, model_runner: Any, draft_runner: Any) -> None:
 
 
 def can_reuse(req: Any, *, images: bool) -> bool:
-    """Whether the request's KV entries depend on its tokens alone, and may be skipped."""
+    """Return whether the request's KV entries depend on its tokens alone, and may be skipped."""
     values = (getattr(req, name) for name in PLAIN_REQUEST_FIELDS)
     plain = any(value is not None and value is not False for value in values)
     if req.multimodal_inputs is not None:

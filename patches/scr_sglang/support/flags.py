@@ -1,4 +1,4 @@
-"""SGLang's flags. Each is guarded here or listed in `harmless_flags.txt`; others are refused."""
+"""Each of SGLang's flags is guarded here or listed in `harmless_flags.txt`, or else refused."""
 
 from collections.abc import Collection, Iterator, Mapping
 from importlib.resources import files
@@ -64,7 +64,7 @@ _KV_DTYPES = ("auto", "bf16", "bfloat16", "fp8_e4m3")
 
 
 def given(server_args: Any) -> set[str]:
-    """The flags that the user set. SGLang keeps what it derives from them apart."""
+    """Return the flags that the user set. SGLang keeps what it derives from them apart."""
     defaults = type(server_args)(model_path=server_args.model_path)
     names = (field.name for field in msgspec.structs.fields(server_args))
     return {name for name in names if getattr(server_args, name) != getattr(defaults, name)}

@@ -1,4 +1,4 @@
-"""The models, pools and attention backends that are refused."""
+"""List the models, pools and attention backends that are refused."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -84,7 +84,7 @@ def _entries(model_runner: Any, known: profile.LoadedProfile, pool: Any) -> Iter
 
 
 def of_draft(draft_runner: Any) -> Iterator[Cause]:
-    """Its backend and its pool may be other than the target's."""
+    """Yield the causes in a draft, whose backend and pool may be other than the target's."""
     for cause in _entries(
         draft_runner, profile.loaded(draft_runner), draft_runner.token_to_kv_pool
     ):

@@ -1,4 +1,4 @@
-"""The error that stops the start."""
+"""Raise the error that stops the start."""
 
 from collections.abc import Iterable
 from typing import NamedTuple

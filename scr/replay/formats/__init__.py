@@ -1,4 +1,4 @@
-"""One reader for each log format. The first that claims a JSON object reads it."""
+"""Each log format has a reader. The first that claims a JSON object reads it."""
 
 from scr.config import Settings
 from scr.replay.entry import Notes

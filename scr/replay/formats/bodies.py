@@ -1,4 +1,4 @@
-"""Request bodies of any route: bare, or under `body` beside their `response` and `headers`."""
+"""Read request bodies of any route, bare or under `body` beside `response` and `headers`."""
 
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import Any
@@ -42,7 +42,7 @@ class Bodies(Reader):
         return self.entries(value.get("body", value), value.get("response"), value.get("headers"))
 
     def entries(self, body: Any, response: Any = None, headers: Any = None) -> Iterator[Entry]:
-        """One, unless the body has several prompts."""
+        """Return one entry, unless the body has several prompts."""
         if not isinstance(body, dict):
             raise ValueError("`body` must be a JSON object")
         # As the arguments of the `openai` client are often logged.
@@ -80,7 +80,7 @@ class Bodies(Reader):
         return clients.name(None if in_body == "" else in_body, headers, self._settings)
 
     def _media(self, body: Json, alone: bool) -> Json:
-        """Of a body for `/generate`."""
+        """Return the media of a body for `/generate`."""
         chat, given = Chat(self._notes), body.get("image_data") or []
         images = given if isinstance(given, list) else [given]
         others = any(body.get(name) for name in MEDIA[1:])

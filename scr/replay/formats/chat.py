@@ -1,4 +1,4 @@
-"""Chat messages, which the other routes' bodies are turned into, as they are by the server."""
+"""Build chat messages from the other routes' bodies, as the server does."""
 
 import json
 from collections.abc import Iterable
@@ -12,7 +12,7 @@ _MEDIA = ("image", "audio", "video", "file", "document", "blob", "uri")
 
 
 class Chat:
-    """Collects messages, and notes all content that is not text."""
+    """It collects messages, and notes all content that is not text."""
 
     def __init__(self, notes: Notes) -> None:
         self.messages: list[Json] = []
@@ -36,7 +36,7 @@ class Chat:
         return between.join(texts)
 
     def image(self, part: Any) -> str | None:
-        """Its mark, if the model takes images and the log has this one's bytes."""
+        """Return the image's mark, if the model takes images and the log has this one's bytes."""
         source = pictures.source_of(part) if self._notes.keeps_images else None
         if source and (mark := pictures.mark(source)):
             self.images.append((mark, source))
@@ -60,7 +60,7 @@ class Chat:
     def add_assistant(
         self, text: str = "", reasoning: str = "", calls: Iterable[Json] = ()
     ) -> None:
-        """As a part of the assistant's last message, if that is the last of all."""
+        """Add to the assistant's last message, if that is the last of all."""
         last = (
             self.messages.pop()
             if self.messages and self.messages[-1]["role"] == "assistant"

@@ -1,4 +1,4 @@
-"""Claude Code's session files. Each assistant message stands for the request that it answers."""
+"""Read Claude Code's session files. An assistant message stands for the request it answers."""
 
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass

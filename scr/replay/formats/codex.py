@@ -1,4 +1,4 @@
-"""Codex's rollout files. A request is all that precedes a run of items from the model."""
+"""Read Codex's rollout files. A request is all that precedes a run of items from the model."""
 
 from collections.abc import Iterator
 from itertools import takewhile

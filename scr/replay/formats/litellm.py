@@ -1,4 +1,4 @@
-"""LiteLLM's standard logging payloads, and the rows of its spend logs."""
+"""Read LiteLLM's standard logging payloads, and the rows of its spend logs."""
 
 from collections.abc import Iterable
 

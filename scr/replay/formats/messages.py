@@ -1,4 +1,4 @@
-"""Bodies of Anthropic's Messages route."""
+"""Read bodies of Anthropic's Messages route."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -21,7 +21,7 @@ def is_messages(body: Json) -> bool:
 
 
 def convert(body: Json, chat: Chat) -> Json:
-    """Fills `chat`, and returns the other fields of a chat request."""
+    """Fill `chat`, and return the other fields of a chat request."""
     if (system := chat.text(body.get("system"), "\n")).strip():
         chat.add("system", system)
     add_messages(body["messages"], chat)

@@ -1,4 +1,4 @@
-"""OpenTelemetry's GenAI spans: OTLP in JSON, or one span with a mapping of `attributes`."""
+"""Read OpenTelemetry's GenAI spans, as OTLP in JSON or as one span with its `attributes`."""
 
 import json
 from collections.abc import Iterator

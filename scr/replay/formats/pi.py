@@ -1,4 +1,4 @@
-"""pi's session files. Each assistant message stands for the request that it answers."""
+"""Read pi's session files. An assistant message stands for the request that it answers."""
 
 from collections.abc import Iterator
 from itertools import dropwhile

@@ -1,4 +1,4 @@
-"""What the readers have in common."""
+"""The readers have this in common."""
 
 import json
 from abc import ABC, abstractmethod
@@ -18,10 +18,10 @@ class Reader(ABC):
 
     @abstractmethod
     def read(self, value: Json) -> Iterable[Entry]:
-        """The requests that are complete now."""
+        """Return the requests that are complete now."""
 
     def finish(self) -> Iterable[Entry]:
-        """Those that were waiting for their replies when the log ended."""
+        """Return those that were waiting for their replies when the log ended."""
         return ()
 
 

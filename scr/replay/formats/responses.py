@@ -1,4 +1,4 @@
-"""Bodies of OpenAI's Responses route."""
+"""Read bodies of OpenAI's Responses route."""
 
 from collections.abc import Iterable
 
@@ -9,7 +9,7 @@ _DEVELOPER = "Developer instructions:\n"  # SGLang's mark on such a message.
 
 
 def convert(body: Json, chat: Chat, earlier: Iterable[Json] = ()) -> Json:
-    """Fills `chat`, and returns the other fields of a chat request."""
+    """Fill `chat`, and return the other fields of a chat request."""
     if body.get("instructions"):
         chat.add("system", body["instructions"])
     chat.messages += earlier

@@ -1,4 +1,4 @@
-"""SGLang's own log, from `--log-requests --log-requests-level 3`, as JSON or as text."""
+"""Read SGLang's own log, from `--log-requests --log-requests-level 3`, as JSON or as text."""
 
 import ast
 import dataclasses
@@ -74,7 +74,7 @@ class SglangLog(Reader):
 
 
 def from_text(line: str) -> Json | None:
-    """A line of the text format as the JSON format has it, or `None` if it is no such line."""
+    """Return a line of the text format as the JSON format has it, or `None` for another line."""
     if (found := _TEXT_LINE.search(line)) is None:
         return None
     try:

@@ -14,7 +14,7 @@ class Link:
     name: str | None = None
 
     def chain(self) -> list["Link"]:
-        """From the conversation's start to this one."""
+        """Return the messages from the conversation's start to this one."""
         links, link = [], self
         while link.parent is not None:
             links.append(link)

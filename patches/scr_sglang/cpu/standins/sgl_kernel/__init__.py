@@ -1,4 +1,4 @@
-"""Stands in for SGLang's kernel package, which cannot be imported without a CUDA driver.
+"""This stands in for SGLang's kernel package, which cannot be imported without a CUDA driver.
 
 Any name can be imported from it or from a submodule. Calling one that the CPU mode has no
 PyTorch function for is an error.
