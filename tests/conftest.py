@@ -20,9 +20,12 @@ def pytest_addoption(parser):
     )
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     on_gpu = config.getoption("--gpu-backend")
     for item in items:
+        if not item.get_closest_marker("xdist_group"):  # A file's tests share their servers.
+            item.add_marker(pytest.mark.xdist_group(item.path.stem))
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
         if item.get_closest_marker("cpu_only") and on_gpu:

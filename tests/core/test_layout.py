@@ -21,9 +21,18 @@ MODULES = {
     )
     for path in (root / package).rglob("*.py")
 }
-# Each may import only those after it.
-ORDER = ["scr_sglang.scheduler", "scr_sglang.forward", "scr_sglang.memory", "scr_sglang.support"]
-ORDER += ["scr_sglang.compat", "scr_sglang.seams"]
+# From the top down. A package may import only those of later rows.
+CORE = [
+    ["cli", "agent", "replay"],
+    ["identity"],
+    ["sessions"],
+    ["planning"],
+    ["naming"],
+    ["records"],
+    ["pages"],
+]
+IN_PLUGIN = [["api", "scheduler"], ["forward"], ["memory"], ["request"], ["support"], ["releases"]]
+LAYERS = {"scr": CORE, "scr_sglang": IN_PLUGIN}
 
 
 def imports(module):
@@ -39,19 +48,68 @@ def within(module, *packages):
     return f"{module}.".startswith(tuple(f"{package}." for package in packages))
 
 
+def reachable(module):
+    """All that it imports, also through modules that are in no package."""
+    found, pending = set(), [module]
+    while pending:
+        new = set(imports(pending.pop())) - found
+        found |= new
+        pending += new & MODULES.keys()
+    return found
+
+
 @pytest.mark.parametrize(
     ("package", "barred"),
     [
-        ("scr", ["scr_sglang", "scr_kernels", "sglang", "torch"]),
+        ("scr", ["scr_sglang", "scr_kernels", "sglang"]),
         ("scr_kernels", ["scr", "scr_sglang", "sglang"]),
-        ("scr_sglang.api", ORDER[:3]),
-        *((package, [*ORDER[:place], "scr_sglang.api"]) for place, package in enumerate(ORDER)),
+        ("scr_sglang.api", [f"scr_sglang.{name}" for name in ("forward", "memory", "request")]),
+        *(
+            (
+                f"{top}.{name}",
+                [f"{top}.{n}" for above in rows[: place + 1] for n in above if n != name],
+            )
+            for top, rows in LAYERS.items()
+            for place, row in enumerate(rows)
+            for name in row
+        ),
     ],
 )
 def test_imports_run_one_way(package, barred):
     modules = [module for module in MODULES if within(module, package)]
     assert modules
-    assert [(m, name) for m in modules for name in imports(m) if within(name, *barred)] == []
+    assert [(m, name) for m in modules for name in reachable(m) if within(name, *barred)] == []
+
+
+def test_the_core_imports_no_torch():
+    modules = [module for module in MODULES if within(module, "scr")]
+    assert [m for m in modules if any(within(name, "torch") for name in imports(m))] == []
+
+
+def test_the_cores_own_modules_import_none_of_its_packages():
+    packages = [f"scr.{name}" for row in CORE for name in row]
+    shared = [m for m in MODULES if within(m, "scr") and not within(m, "scr.__main__", *packages)]
+    assert "scr.spans" in shared
+    assert [(m, name) for m in shared for name in imports(m) if within(name, *packages)] == []
+
+
+@pytest.mark.parametrize("top", LAYERS)
+def test_every_package_has_its_place_and_the_manual_has_the_same_order(top):
+    names = [name for row in LAYERS[top] for name in row if name != "cli"]
+    folders = {path.parent.name for path in MODULES[top].parent.glob("*/__init__.py")}
+    assert folders - {"cpu"} == set(names)
+    manual = (ROOT / "docs/architecture.md").read_text()
+    table = manual.split(f"{top}/` | job |")[1].split("\n\n")[0]
+    assert re.findall(r"`(\w+)/`", table) == names
+
+
+def test_a_request_meets_the_pools_only_as_components():
+    pools = [f"scr_sglang.memory.{name}" for name in ("entries", "states", "windows")]
+    users = {m for m in MODULES if any(within(name, *pools) for name in imports(m))}
+    assert {m for m in users if within(m, "scr_sglang.scheduler", "scr_sglang.forward")} == {
+        "scr_sglang.scheduler.refresh.hybrid",
+        "scr_sglang.scheduler.selfcheck.probe",
+    }
 
 
 def test_no_module_imports_itself_through_others():
@@ -66,7 +124,11 @@ def test_the_cache_is_reached_only_through_its_typed_accessor():
 
 def test_mypy_catches_a_wrong_call_from_each_scheduler_module(tmp_path):
     pytest.importorskip("mypy")
-    call, arguments, planted = re.compile(r"(\bcache|cache_of\(\w+\))\.(?=[a-z])"), [], set()
+    call, arguments, planted = (
+        re.compile(r"(?<![.\w])(cache|cache_of\(\w+\))\.(?=[a-z])"),
+        [],
+        set(),
+    )
     for number, path in enumerate((PLUGIN / "scheduler").rglob("*.py")):
         wrong, count = call.subn(r"\1.no_", path.read_text())
         if count:

@@ -24,6 +24,8 @@ MAKING_ROOM = ["tool output becomes a placeholder", "a user's output becomes a c
 MAKING_ROOM += ["reasoning in the content", "the oldest turns", "a labelled summary"]
 MAKING_ROOM += ["a clock in the system prompt", "a UUID in a message", "a rule moves"]
 MAKING_ROOM += ["short tools in the order (3, 1, 4, 2)"]
+# The planner's own tests have all templates.
+IN_CI = {"chatml": (), "harmony": (), "gemma": pytest.mark.release}
 
 
 @pytest.fixture(scope="module")
@@ -55,7 +57,8 @@ def top(reply):
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[pytest.mark.release] * (n == "gemma")) for n in chats.TEMPLATES]
+    "name",
+    [pytest.param(name, marks=IN_CI.get(name, pytest.mark.slow)) for name in chats.TEMPLATES],
 )
 def test_chats_in_each_kind_of_template(lab, tmp_path, name):
     """Half of the servers take their template from a flag."""
@@ -84,7 +87,7 @@ def test_chats_in_each_kind_of_template(lab, tmp_path, name):
 
 
 def test_markers_are_learnt_from_templates_that_are_no_jinja_file(lab):
-    found = json.loads(subprocess.check_output([sys.executable, "-m", "support.other_templates"]))
+    found = lab.call("support.other_templates:all_parts")
     assert found["conversation"] == found["deepseek"] == CHAT
     assert found["mistral"][-3:] == CHAT[1:]
 

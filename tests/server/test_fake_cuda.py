@@ -1,17 +1,13 @@
 """A spliced batch keeps each tensor on its device, and never waits for the device."""
 
-import json
-import subprocess
-import sys
-
 import pytest
 
-pytestmark = [pytest.mark.cpu_only, pytest.mark.release]
+pytestmark = pytest.mark.cpu_only
 
 
 @pytest.fixture(scope="module")
 def found(lab):
-    return json.loads(subprocess.check_output([sys.executable, "-P", "-m", "support.fake_cuda"]))
+    return lab.call("support.fake_cuda:findings")
 
 
 @pytest.mark.parametrize(("pool", "launches"), [("entries", 1), ("states", 1), ("windows", 2)])

@@ -3,21 +3,29 @@
 import pytest
 from support.servers import FIXED_REPAIR
 
+slow, release = pytest.mark.slow, pytest.mark.release
+
 
 @pytest.mark.parametrize(
-    "family",
+    ("family", "flags", "turns"),
     [
-        *("yarn", "qwen3", "qwen3_5_moe"),
-        *(
-            pytest.param(name, marks=pytest.mark.slow)
-            for name in ("llama3", "qwen2", "mistral", "qwen3_next")
+        pytest.param("llama3", "--page-size 16 --chunked-prefill-size 64", 25, marks=release),
+        ("yarn", "--page-size 128", 25),
+        ("qwen3", "--page-size 16 --chunked-prefill-size -1 --disable-overlap-schedule", 25),
+        pytest.param(
+            "mistral", "--tp-size 2 --chunked-prefill-size 64", 25, marks=pytest.mark.ranks
         ),
-        pytest.param("deepseek_v3", marks=pytest.mark.release),
+        ("gemma3", "--disable-hybrid-swa-memory", 8),  # It has a RoPE base for each kind of layer.
+        ("qwen3_5_moe", "--enable-mixed-chunk --scr-hybrid-prefix reuse", 8),
+        pytest.param("deepseek_v3", "", 8, marks=release),
+        pytest.param("qwen2", "--page-size 64 --chunked-prefill-size 64", 25, marks=slow),
+        pytest.param("qwen3_next", "", 8, marks=slow),
     ],
 )
-def test_chain(lab, family):
-    with lab.serve(model=lab.model(family)) as running:
-        running.run_chain(8, seed=family)
+def test_chain(lab, family, flags, turns):
+    """Families and scheduler settings are independent, so each server tries one of each."""
+    with lab.serve(*flags.split(), model=lab.model(family)) as running:
+        running.run_chain(turns, seed=family)
 
 
 def test_a_model_outside_the_flop_model_and_turns_beyond_the_record_limit(lab, editor):
@@ -40,11 +48,6 @@ def test_one_token_in_sixty_changes(tiny, editor):
     report = session.send(new, 1)
     # Random tokens recur by chance, and are then taken for mentions.
     assert report.computed_tokens - report.mention_tokens <= 900
-
-
-def test_gemma3_has_a_base_per_layer(lab):
-    with lab.serve("--disable-hybrid-swa-memory", model=lab.model("gemma3")) as running:
-        running.run_chain(8)
 
 
 @pytest.mark.cpu_only

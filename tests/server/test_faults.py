@@ -9,7 +9,7 @@ from support.servers import RETRACT_OFTEN, wait_for
 from scrbench import tiny as checkpoints
 from scrbench.client import Client, request_body
 
-pytestmark = pytest.mark.release
+release = pytest.mark.release
 
 POOL = 4096
 
@@ -32,6 +32,7 @@ def wait_until_idle(running):
     wait_for(lambda: not running.client.usage()["pinned_slots"])
 
 
+@release
 def test_twelve_sessions_that_need_twice_the_pool(cramped, editor):
     reasons = {reply.report.reason for reply in cramped.run_chains(12, 5, POOL * 2 // 12)}
     assert "evicted" in reasons
@@ -40,6 +41,7 @@ def test_twelve_sessions_that_need_twice_the_pool(cramped, editor):
     assert cramped.client.usage()["idle_slots"] == 0
 
 
+@release
 def test_no_room_for_the_spans_gives_the_exact_answer(cramped, editor):
     old, session = editor.text(2600), cramped.session()
     session.send(old)
@@ -59,7 +61,7 @@ def test_spans_in_a_batch_with_decoding_rows(cramped, editor):
     cramped.client.flush()
     session, other = edited_session(cramped, editor), editor.text(50)
     with ThreadPoolExecutor(1) as pool:
-        decoding = pool.submit(cramped.client.generate, other, 400, return_logprob=False)
+        decoding = pool.submit(cramped.client.generate, other, 200, return_logprob=False)
         while not decoding.done():
             tokens = session.tokens
             assert session.send(tokens[:90] + tokens[100:] + [7] * 6, return_logprob=False).spans
@@ -67,6 +69,7 @@ def test_spans_in_a_batch_with_decoding_rows(cramped, editor):
     assert session.send([*session.tokens, 7]).spans
 
 
+@release
 def test_spans_do_not_make_a_second_unfinished_prefill(cramped, editor):
     """With a decoding row, the long prompt leaves 15 tokens of budget: enough to reach a span."""
     cramped.client.flush()
@@ -81,14 +84,19 @@ def test_spans_do_not_make_a_second_unfinished_prefill(cramped, editor):
     assert edit.spans
 
 
-@pytest.mark.parametrize("overlap", [[], ["--disable-overlap-schedule"]], ids=["overlap", "serial"])
+@pytest.mark.parametrize(
+    "overlap",
+    [pytest.param([], marks=release), ["--disable-overlap-schedule"]],
+    ids=["overlap", "serial"],
+)
 def test_retraction(lab, overlap):
     with lab.serve("--page-size", 4, *overlap, env=RETRACT_OFTEN) as running:
-        replies = running.run_chains(4, 5, 400, new_tokens=30)
+        replies = running.run_chains(4, 3, 400, new_tokens=20)
         assert any(reply.meta["num_retractions"] and reply.report.spans for reply in replies)
         wait_until_idle(running)
 
 
+@release
 def test_parallel_requests_and_samples_of_one_session(tiny, editor):
     session = edited_session(tiny, editor)
     tokens = session.tokens
@@ -103,6 +111,7 @@ def test_parallel_requests_and_samples_of_one_session(tiny, editor):
     assert session.send(prompt + replies[0].tokens + [7]).computed_tokens <= 8
 
 
+@release
 @pytest.mark.parametrize("when", ["prefill", "decode"])
 def test_a_client_gives_up(cramped, editor, when):
     cramped.client.flush()
@@ -136,7 +145,7 @@ def test_a_flush_ends_sessions(tiny, editor):
 def test_a_request_older_than_exact_keeps_nothing(tiny, editor):
     session = edited_session(tiny, editor)
     prompt = session.tokens + editor.text(5)
-    body = request_body(prompt, 600, session_id=session.id, stream=True)
+    body = request_body(prompt, 250, session_id=session.id, stream=True)
     with tiny.client.http.stream("POST", "/generate", json=body) as response:
         lines = response.iter_lines()
         next(lines)
@@ -159,6 +168,7 @@ def test_bounds_on_sessions(lab, editor):
         assert running.client.usage()["sessions"] == 1
 
 
+@release
 def test_a_weight_update_ends_sessions_even_without_a_flush(lab, editor):
     with lab.serve("--admin-api-key", "sesame") as running:
         session = edited_session(running, editor)

@@ -4,7 +4,7 @@ import pytest
 
 from scrbench.workloads import from_trace
 
-pytestmark = pytest.mark.cpu_only
+pytestmark = [pytest.mark.cpu_only, pytest.mark.xdist_group("cards")]
 slow = pytest.mark.slow
 
 
@@ -13,6 +13,7 @@ def serve(lab, card, flags, family="llama"):
     return lab.serve(*flags, "--context-length", 2048, model=lab.model(family), card=card)
 
 
+@slow
 def test_a_real_trace_on_flashinfer_with_the_triton_kernel(lab, traces):
     with lab.serve("--max-total-tokens", 65536, card=80) as running:
         assert "FlashInferAttnBackend.forward_extend" in running.server.output()
@@ -54,7 +55,7 @@ APART = "--prefill-attention-backend flashinfer --decode-attention-backend fa3"
 @pytest.mark.parametrize(
     ("card", "flags", "class_name"),
     [
-        pytest.param(80, "", "FlashInferAttnBackend", marks=pytest.mark.release),
+        (80, "", "FlashInferAttnBackend"),
         pytest.param(90, "", "FlashAttentionBackend", marks=slow),
         pytest.param(100, "", "TRTLLMHAAttnBackend", marks=slow),
         (120, "--attention-backend trtllm_mha", "TRTLLMHAAttnBackend"),  # With another kernel.

@@ -7,9 +7,8 @@ import pytest
 GRAPHS = ["--cuda-graph-backend-prefill", "breakable", "--cuda-graph-bs-prefill", 48, 128, 256]
 
 
-def serve(lab, *flags, family="llama", **env):
-    if not lab.gpu_backend:
-        env["TEST_PATCH"] = "support.graphs:install"
+def serve(lab, *flags, family="llama", patch="support.graphs:install"):
+    env = {} if lab.gpu_backend else {"TEST_PATCH": patch}
     return lab.serve(*GRAPHS, *flags, model=lab.model(family), env=env)
 
 
@@ -33,7 +32,7 @@ def test_a_replayed_pass_gets_the_gaps_and_their_positions(lab, editor, family):
 
 @pytest.mark.cpu_only
 def test_a_graph_that_differs_is_bypassed_with_a_warning(lab, editor):
-    with serve(lab, TEST_GRAPH_IGNORES_POSITIONS="1") as running:
+    with serve(lab, patch="support.faults:graphs_ignore_positions") as running:
         assert "will not replay the prefill graph: layer 0's keys" in running.server.output()
         assert not replays_an_edit(running, editor)
 

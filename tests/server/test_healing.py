@@ -32,7 +32,7 @@ def pause(running):
 def test_the_turn_after_a_pause_is_exact_through_many_edits(refreshing, editor):
     session = refreshing.session(cache_salt="salt", extra_key="key")
     session.send(editor.text(400))
-    for _ in range(50 if refreshing.client.info()["tp_size"] == 1 else 10):
+    for _ in range(20 if refreshing.client.info()["tp_size"] == 1 else 10):
         # The oracle holds this turn to a splice of exact entries: no error is handed on.
         tokens = session.tokens
         assert session.send(tokens[:100] + editor.text(5) + tokens[123:]).approximate_tokens

@@ -18,7 +18,7 @@ SETUPS = {
 
 
 @pytest.fixture(
-    scope="module", params=["llama", pytest.param("qwen3_5", marks=pytest.mark.release)]
+    scope="module", params=[pytest.param("llama", marks=pytest.mark.variant), "qwen3_5"]
 )
 def server(request, lab):
     env = {"TEST_PATCH": "support.faults:poison_what_is_freed"}
@@ -38,6 +38,7 @@ def crowd_out(server, editor):
     return usage
 
 
+@pytest.mark.release
 def test_a_parked_session_is_as_one_never_evicted(server, editor):
     server.client.flush()
     session, turns = server.session(cache_salt="stays"), []
@@ -66,6 +67,7 @@ def test_a_parked_session_is_as_one_never_evicted(server, editor):
     server.assert_exact(session.tokens, cache_salt="parks")  # No tier has them for others.
 
 
+@pytest.mark.release
 def test_a_prefix_from_the_host_is_reported(server, editor):
     session = server.session()
     session.send(editor.text(400))

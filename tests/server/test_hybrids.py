@@ -1,40 +1,40 @@
 """Qwen3.5: most layers keep one recurrent state, which sessions snapshot."""
 
+import re
+
 import numpy as np
 import pytest
 from support.servers import RETRACT_OFTEN
 
 from scr.diff import common_prefix
-from scrbench.server import StartError
 from scrbench.workloads import from_trace
 
+slow, release = pytest.mark.slow, pytest.mark.release
+# Between them, the first two have both policies and both main strategies.
 SETUPS = {
-    "recompute extra_buffer": "--page-size 16 --chunked-prefill-size 256",
-    "reuse extra_buffer": "--enable-mixed-chunk",
-    "recompute no_buffer": "--disable-overlap-schedule",
-    "reuse no_buffer": "--disable-overlap-schedule --chunked-prefill-size 128",
-    "recompute extra_buffer_lazy": "--mamba-track-interval 64",
+    "recompute extra_buffer": ("--page-size 16 --chunked-prefill-size 256", ()),
+    "reuse no_buffer": (
+        "--disable-overlap-schedule --chunked-prefill-size 128",
+        pytest.mark.variant,
+    ),
+    "reuse extra_buffer": ("--enable-mixed-chunk", slow),
+    "recompute no_buffer": ("--disable-overlap-schedule", slow),
+    "recompute extra_buffer_lazy": ("--mamba-track-interval 64", slow),
 }
 
 
-MARKS = dict.fromkeys(["reuse no_buffer", "recompute extra_buffer_lazy"], pytest.mark.slow)
-MARKS["reuse extra_buffer"] = pytest.mark.release
-
-
-@pytest.fixture(
-    scope="module",
-    params=[pytest.param(name, marks=MARKS.get(name, ())) for name in SETUPS],
-)
+@pytest.fixture(scope="module", params=[pytest.param(n, marks=SETUPS[n][1]) for n in SETUPS])
 def hybrid(request, lab):
     policy, strategy = request.param.split()
     flags = ["--scr-hybrid-prefix", policy, "--mamba-radix-cache-strategy", strategy]
-    flags += [*SETUPS[request.param].split(), "--max-total-tokens", 32768]
+    flags += [*SETUPS[request.param][0].split(), "--max-total-tokens", 32768]
     env = {"SGLANG_TEST_MAMBA_LAZY_ALLOC_FAIL": "1"}  # It never gets a second tracking slot.
     with lab.serve(*flags, model=lab.model("qwen3_5"), env=env) as running:
         running.policy = policy
         yield running
 
 
+@release
 def test_chain_of_thirty_edits(hybrid):
     assert {report.state for report in hybrid.run_chain(30)} >= {"reply"}
 
@@ -54,7 +54,7 @@ def test_no_approximate_state_reaches_others(hybrid, editor):
     session, old = hybrid.session(), editor.text(700)
     session.send(old)
     new = old[:200] + editor.text(150) + old[260:]
-    report = session.send(new, 300)
+    report = session.send(new, 240)  # The reply passes a point at which SGLang tracks a state.
     assert report.state in ("prompt", "checkpoint")
     for length in (100, 256, 350, report.spans[-1].target, 399, 448, 640, len(new)):
         hybrid.assert_exact(new[:length] + editor.text(5), session_id=f"{session.id} {length}")
@@ -63,6 +63,7 @@ def test_no_approximate_state_reaches_others(hybrid, editor):
     hybrid.assert_exact(session.tokens[50:], session_id=session.id, scr={"exact": True})
 
 
+@release
 def test_all_before_the_first_span_is_checkpointed_or_reused(hybrid, editor):
     hybrid.client.flush()
     session, old = hybrid.session(), editor.text(900)
@@ -124,6 +125,7 @@ def test_an_approximate_session_rewinds_forks_and_drops_its_trailer(hybrid, edit
     assert report.computed_tokens <= 200 + 60 + 8
 
 
+@release
 def test_an_edit_reuses_the_trees_checkpoint_when_no_state_is_free(hybrid, editor):
     hybrid.client.flush()
     for _ in range(64):
@@ -147,6 +149,7 @@ def test_exact_samples_leave_a_session_that_goes_on(hybrid, editor):
     assert session.send(prompt[:50] + prompt[90:] + editor.text(20)).spans
 
 
+@release
 def test_all_samples_continue_from_the_reported_state(hybrid, editor):
     session, old = hybrid.session(), editor.text(400)
     session.send(old)
@@ -157,7 +160,7 @@ def test_all_samples_continue_from_the_reported_state(hybrid, editor):
     assert session.send(session.tokens + editor.text(5)).computed_tokens <= 8
 
 
-@pytest.mark.slow
+@slow
 @pytest.mark.parametrize("policy", ["recompute", "reuse"])
 def test_a_real_trace(lab, traces, policy):
     flags = ["--scr-hybrid-prefix", policy, "--max-total-tokens", 32768]
@@ -176,23 +179,31 @@ def test_a_real_trace(lab, traces, policy):
 
 
 @pytest.mark.cpu_only
-@pytest.mark.parametrize("fault", ["zeroed_state", "wrong_snapshot"])
-def test_the_chain_fails_with_another_state(lab, fault):
-    env = {"TEST_PATCH": f"support.faults:{fault}"}
-    serving = lab.serve(model=lab.model("qwen3_5"), env=env)
-    with serving as running, pytest.raises(AssertionError, match="differs from the oracle"):
-        running.run_chain(30)
+def test_a_wrong_state_is_found_by_the_self_check_and_by_the_oracle(lab, editor):
+    expected = {
+        "a_gap_is_one_position_off": "layer 1's keys",
+        "a_gap_sees_too_little": "layer [13]",
+        "snapshots_are_not_copied": "",
+    }
+    env = {"TEST_PATCH": "support.faults:the_session_names_a_wrong_state"}
+    with lab.serve(model=lab.model("qwen3_5"), env=env, faults=expected) as running:
+        for fault, finding in expected.items():
+            assert re.search(
+                f"failed its gap and state self-check: {finding}", running.finding(fault)
+            )
+
+        def edit(name):
+            session = running.session(session_id=name)
+            session.send(editor.text(300), 30)
+            return session.send(session.tokens[:50] + session.tokens[90:] + editor.text(20))
+
+        assert edit("right").state == "reply"
+        for name in ("zeroed", "wrong"):
+            with pytest.raises(AssertionError, match="differs from the oracle"):
+                edit(name)
 
 
-@pytest.mark.cpu_only
-def test_the_self_check_covers_the_state(lab):
-    env = {"TEST_PATCH": "support.faults:snapshots_are_not_copied"}
-    serving = lab.serve(model=lab.model("qwen3_5"), env=env)
-    with pytest.raises(StartError, match="failed its gap and state self-check"), serving:
-        pass
-
-
-@pytest.mark.slow
+@slow
 def test_a_request_that_is_retracted_again_and_again(lab):
     """It may lose its entries, go on exactly, and then find them again."""
     flags = ["--max-mamba-cache-size", 21, "--max-running-requests", 3, "--scr-pool-fraction", 1]

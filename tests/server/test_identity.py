@@ -180,6 +180,7 @@ def test_an_agent_reuses_and_a_subagent_with_its_own_text_takes_nothing(
         assert own["reason"] == "first_turn"
 
 
+@pytest.mark.variant
 def test_a_flag_turns_the_known_ids_off(lab):
     with lab.serve("--scr-known-ids", "off") as running:
         headers = {"X-Claude-Code-Session-Id": new()}

@@ -26,7 +26,8 @@ ENV = {"TEST_PATCH": "support.faults:log_encoded_images", "SGLANG_VLM_CACHE_SIZE
 
 @pytest.fixture(scope="module")
 def server(lab):
-    with lab.serve(*FLAGS, model=lab.model("qwen3_5_vision"), env=ENV) as running:
+    faults = ["images_take_the_positions_of_text"]
+    with lab.serve(*FLAGS, model=lab.model("qwen3_5_vision"), env=ENV, faults=faults) as running:
         yield running
 
 
@@ -179,10 +180,28 @@ def test_with_mtp_chunks_and_retraction(lab, editor, image, tmp_path):
         assert all(report.spans for report in session.send_together(prompts))
 
 
-def test_a_failed_self_check_leaves_images_to_sglang(lab, editor, image):
-    env = {"TEST_PATCH": "support.faults:images_take_the_positions_of_text"}
-    with lab.serve(*FLAGS, model=lab.model("qwen3_5_vision"), env=env) as running:
-        assert "Requests with images will reuse no span: layer 1's" in running.server.output()
+def test_the_self_check_covers_the_positions_of_images(server):
+    finding = server.finding("images_take_the_positions_of_text")
+    assert "Requests with images will reuse no span: layer 1's" in finding
+    assert "reuses_images=False" in finding
+
+
+def test_optional_checks_that_raise_only_warn_and_leave_images_to_sglang(lab, editor, image):
+    env = {"TEST_PATCH": "support.faults:both_optional_checks_raise"}
+    flags = [
+        *FLAGS,
+        "--cuda-graph-backend-prefill",
+        "breakable",
+        "--cuda-graph-bs-prefill",
+        48,
+        128,
+    ]
+    with lab.serve(*flags, model=lab.model("qwen3_5_vision"), env=env) as running:
+        for fallback in ("will not replay the prefill graph", "will reuse no span"):
+            assert f"{fallback}: its self-check raised KeyError" in running.server.output()
+        settings = running.client.info()["scr"]
+        assert (settings["replays_graphs"], settings["reuses_images"]) == (False, False)
+
         session, old = running.session(), join(editor.text(50), image(), editor.text(200))
         session.send(old)
         assert session.send(old[10:]).reason == "unsupported_request"

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from importlib.metadata import distributions
 from unittest import mock
 
 import pytest
@@ -14,13 +15,34 @@ from scrbench import server as servers
 from scrbench.client import Client
 
 
-@pytest.mark.cpu_only
-def test_sglang_serve_selects_the_installed_plugin(lab, editor, tmp_path, monkeypatch):
+@pytest.fixture
+def site(tmp_path):
     site = tmp_path / "site"
     subprocess.check_call([find_uv_bin(), "build", "--wheel", "--out-dir", tmp_path, ROOT])
     install = ["pip", "install", "--python", sys.executable, "--no-deps", "--target", site]
     subprocess.check_call([find_uv_bin(), *install, *tmp_path.glob("*.whl")])
-    assert (site / "scr/replay/page.html").exists()
+    return site
+
+
+def test_the_wheel_has_every_file_and_the_entry_point(site):
+    for root, package in ((".", "scr"), ("kernels", "scr_kernels"), ("patches", "scr_sglang")):
+        wanted, found = (
+            {
+                path.relative_to(top)
+                for path in (top / package).rglob("*.*")
+                if path.suffix != ".pyc"
+            }
+            for top in (ROOT / root, site)
+        )
+        assert found == wanted
+    (wheel,) = distributions(path=[str(site)])
+    (plugin,) = wheel.entry_points.select(group="sglang.srt.plugins")
+    assert plugin.value == "scr_sglang.plugin:register"
+
+
+@pytest.mark.slow
+@pytest.mark.cpu_only
+def test_sglang_serve_selects_the_installed_plugin(lab, editor, site, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
     # What a GPU host would not need.

@@ -5,8 +5,6 @@ All are resolved and checked in every run. `-m slow` serves those that `IN_CI` l
 
 import json
 import re
-import subprocess
-import sys
 from functools import cache
 
 import pytest
@@ -16,7 +14,7 @@ from support.commands import ACCEPTED, PLAIN
 from scrbench import drafts
 from scrbench.oracle import TOLERANCES
 
-pytestmark = pytest.mark.cpu_only
+pytestmark = [pytest.mark.cpu_only, pytest.mark.xdist_group("cards")]
 
 COMMANDS = ACCEPTED | PLAIN
 LAUNCHES = [(name, card) for name in COMMANDS for card in MEMORY]
@@ -76,11 +74,10 @@ def command(lab, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def verdicts(command):
+def verdicts(lab, command):
     asked = [([str(command(name)[0]), *command(name)[1]], card) for name, card in LAUNCHES]
-    resolver = [sys.executable, "-P", "-m", "support.cards"]
-    output = subprocess.check_output(resolver, input=json.dumps(asked), text=True)
-    return dict(zip(LAUNCHES, json.loads(output), strict=True))
+    found = lab.call("support.cards:verdicts", *asked, interpret=True)
+    return dict(zip(LAUNCHES, found, strict=True))
 
 
 @pytest.fixture(scope="module")

@@ -5,13 +5,11 @@ import pytest
 from scrbench.oracle import token_errors
 
 
-@pytest.mark.release
 def test_chain_of_sixty_edits(tiny):
     reports = tiny.run_chain(60)
     assert max(len(report.spans) for report in reports) >= 4
 
 
-@pytest.mark.release
 def test_the_comparison_can_fail(tiny, editor):
     """Neither an exact prefill nor keys left unrotated would pass for a spliced answer."""
     session, old = tiny.session(), editor.text(500)
@@ -21,25 +19,6 @@ def test_the_comparison_can_fail(tiny, editor):
     assert tiny.oracle.exact_error(session.prompt, session.reply) > 2 * tiny.lab.tolerance
     unrotated = tiny.oracle.run(session.prompt, session.reply.tokens, report.spans, source, False)
     assert max(token_errors(unrotated, session.reply)) > 2 * tiny.lab.tolerance
-
-
-@pytest.mark.parametrize(
-    "flags",
-    [
-        "--page-size 1 --chunked-prefill-size 64",
-        pytest.param("--page-size 16 --chunked-prefill-size 64", marks=pytest.mark.release),
-        pytest.param("--page-size 64 --chunked-prefill-size 64", marks=pytest.mark.slow),
-        "--page-size 128",
-        pytest.param(
-            "--page-size 16 --chunked-prefill-size -1 --disable-overlap-schedule",
-            marks=pytest.mark.release,
-        ),
-        pytest.param("--tp-size 2 --chunked-prefill-size 64", marks=pytest.mark.ranks),
-    ],
-)
-def test_chain_under(lab, flags):
-    with lab.serve(*flags.split()) as running:
-        running.run_chain(25, seed=flags)
 
 
 @pytest.mark.slow

@@ -1,9 +1,5 @@
 """What flags and a model's config alone show to be unsupported, and the advice that is given."""
 
-import json
-import subprocess
-import sys
-
 import pytest
 
 from scr_sglang.support import UnsupportedError, flags
@@ -70,33 +66,10 @@ MODELS = {
     },
     "nemotron_h": {"architectures": ["NemotronHForCausalLM"]},
 }
-CHECK = """
-import json, pathlib, sys, tempfile
-from scr_sglang.cpu import mode
-mode.enter(1)
-from sglang.srt.configs.model_config import ModelConfig
-from scr_sglang.support import UnsupportedError, models, refusal
-
-found = {}
-for kind, fields in json.loads(sys.argv[1]).items():
-    with tempfile.TemporaryDirectory() as folder:
-        pathlib.Path(folder, "config.json").write_text(json.dumps({"model_type": kind, **fields}))
-        flags = dict.fromkeys(["is_embedding", "disable_hybrid_swa_memory"], False)
-        flags |= {"prefill_attention_backend": None, "attention_backend": "flex_attention"}
-        flags |= {"mamba_radix_cache_strategy": "novel", "chunked_prefill_size": -1}
-        flags |= {"speculative_algorithm": "NGRAM", "speculative_eagle_topk": 1}
-        try:
-            refusal.refuse(models.in_config(ModelConfig(folder), flags))
-        except UnsupportedError as error:
-            found[kind] = str(error)
-print(json.dumps(found))
-"""
 
 
-def test_advice_only_where_it_helps(monkeypatch):
-    monkeypatch.setenv("SCR_REFRESH", "idle")
-    output = subprocess.check_output([sys.executable, "-P", "-c", CHECK, json.dumps(MODELS)])
-    found = json.loads(output.splitlines()[-1])
+def test_advice_only_where_it_helps(lab):
+    found = lab.call("support.configs:refusals", MODELS, env={"SCR_REFRESH": "idle"})
     hopeless = {
         "deepseek_v32": "sparse-attention indexer",
         "nemotron_h": "recurrent layers",

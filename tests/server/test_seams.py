@@ -5,8 +5,6 @@ After reading the change, record it: `python -m support.seams > tests/server/sea
 
 import json
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -24,7 +22,7 @@ RECORDED = {
 
 @pytest.fixture(scope="module")
 def current(lab):
-    return json.loads(subprocess.check_output([sys.executable, "-m", "support.seams"]))
+    return lab.call("support.seams:describe")
 
 
 @pytest.fixture

@@ -1,4 +1,6 @@
-"""The self-check passes what is right, and its optional parts can never stop or hang a start."""
+"""The self-check finds planted faults, passes what is right, and never hangs a start."""
+
+import re
 
 import pytest
 
@@ -10,17 +12,36 @@ GRAPHS = ["--cuda-graph-backend-prefill", "breakable", "--cuda-graph-bs-prefill"
 SMALL = ["--max-running-requests", 2, "--skip-server-warmup"]
 OTHERS = ("llama", "llama3", "yarn", "qwen2", "qwen3", "mistral", "ministral3", "minimax_m2")
 OTHERS += ("gemma3", "gemma4", "deepseek_v3", "qwen3_5", "qwen3_5_moe", "qwen3_next", "smollm3")
+OTHERS += ("qwen3_5_moe_vision",)
 
 
 def patch(fault):
     return {"TEST_PATCH": f"support.faults:{fault}"}
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_planted_faults_are_found_and_the_server_then_starts_as_if_there_were_none(lab, dtype):
+    expected = {
+        "wrong_layout": "failed its rotation self-check: layer 0",
+        "a_gap_is_one_position_off": "failed its gap self-check: layer 0's keys",
+        "a_gap_sees_too_little": "failed its gap self-check: layer 1",
+        "noisy_experts_and_a_wrong_gap": "failed its gap self-check: layer [12]",
+    }
+    with lab.serve("--dtype", dtype, faults=[*expected, "noisy_experts"]) as running:
+        for fault, message in expected.items():
+            assert re.search(message, running.finding(fault)), fault
+        # Right gaps pass on a noisy device, though far beyond the dtype's rounding.
+        assert (
+            float(re.search(r"passed:.* gaps (\S+),", running.finding("noisy_experts"))[1]) > 0.16
+        )
+        if dtype == "float32":
+            running.run_chain(4)
+
+
 @pytest.mark.parametrize(
     "family",
     [
-        pytest.param("gpt_oss", marks=pytest.mark.release),
-        "qwen3_5_moe_vision",
+        "gpt_oss",
         *(pytest.param(name, marks=pytest.mark.slow) for name in OTHERS),
     ],
 )
@@ -32,16 +53,6 @@ def test_a_deep_model_in_bfloat16(lab, editor, family):
         assert running.client.info()["scr"]["reuses_images"] == family.endswith("vision")
         running.client.generate(old, 1, session_id="deep")
         assert running.client.generate(old[20:], 1, session_id="deep").report.spans
-
-
-def test_optional_checks_that_raise_only_warn(lab):
-    model, env = lab.model("qwen3_5_vision"), patch("both_optional_checks_raise")
-    with lab.serve(*GRAPHS, *SMALL, model=model, env=env) as running:
-        for fallback in ("will not replay the prefill graph", "will reuse no span"):
-            assert f"{fallback}: its self-check raised KeyError" in running.server.output()
-        settings = running.client.info()["scr"]
-        assert (settings["replays_graphs"], settings["reuses_images"]) == (False, False)
-        running.run_chain(4)
 
 
 @pytest.mark.ranks

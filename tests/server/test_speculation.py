@@ -3,20 +3,17 @@
 import pytest
 
 from scrbench import drafts
-from scrbench.server import StartError
 
 release, slow = pytest.mark.release, pytest.mark.slow
 LAZY = "--mamba-radix-cache-strategy extra_buffer_lazy"
 NO_BUFFER = "--mamba-radix-cache-strategy no_buffer --disable-overlap-schedule"
 SETUPS = [  # The algorithm, the target, the branches of a draft, and flags.
-    pytest.param(("NEXTN", "qwen3_5", 1, f"{LAZY} --chunked-prefill-size 128"), marks=release),
-    pytest.param(("NEXTN", "qwen3_5", 2, "")),
+    pytest.param(("NEXTN", "qwen3_5", 1, f"{LAZY} --chunked-prefill-size 128")),
+    pytest.param(("NEXTN", "qwen3_5", 2, ""), marks=pytest.mark.variant),
     pytest.param(("NEXTN", "qwen3_5", 1, NO_BUFFER), marks=slow),
-    pytest.param(
-        ("EAGLE3", "llama", 1, "--page-size 16 --chunked-prefill-size 128"), marks=release
-    ),
+    pytest.param(("EAGLE3", "llama", 1, "--page-size 16 --chunked-prefill-size 128")),
     pytest.param(("EAGLE", "llama", 2, ""), marks=slow),
-    pytest.param(("NGRAM", "llama", 2, "")),
+    pytest.param(("NGRAM", "llama", 2, ""), marks=slow),
     pytest.param(("NGRAM", "qwen3_5", 2, ""), marks=slow),
 ]
 
@@ -72,6 +69,7 @@ def test_a_stop_token_inside_an_accepted_step(server, editor):
     assert session.send(session.tokens + editor.text(20)).reused_tokens > 100
 
 
+@release
 def test_a_long_reply_is_reused_as_far_as_stock_would(server, editor):
     session, old = server.session(), editor.text(300)
     session.send(old)
@@ -84,6 +82,7 @@ def test_a_long_reply_is_reused_as_far_as_stock_would(server, editor):
         assert (report.state, report.state_tokens) == ("checkpoint", 320)
 
 
+@release
 def test_appends_stay_with_the_tree_and_an_edit_gives_one_span(server, editor):
     session = server.session(scr={"mention_tokens": 0})
     session.send(editor.text(320))
@@ -97,16 +96,15 @@ def test_appends_stay_with_the_tree_and_an_edit_gives_one_span(server, editor):
     server.assert_exact(session.tokens)
 
 
-@pytest.mark.parametrize(
-    ("fault", "message"),
-    [
-        ("the_draft_turns_as_the_target_does", "rotation self-check: the draft's layer 0's keys"),
-        ("the_draft_reads_across_spans", "gap self-check: the draft's"),
-        ("the_draft_ignores_gaps", "gap self-check: the draft's"),
-    ],
-)
-def test_a_wrong_draft_stops_the_start(lab, tmp_path, fault, message):
+@pytest.mark.cpu_only
+def test_the_self_check_covers_the_draft(lab, tmp_path):
+    expected = {
+        "the_draft_rotates_as_the_target_does": "rotation self-check: the draft's layer 0's keys",
+        "the_draft_reads_across_spans": "gap self-check: the draft's",
+        "the_draft_ignores_gaps": "gap self-check: the draft's",
+    }
     model, flags = drafts.build("EAGLE", lab.model(), tmp_path)
-    env = {"TEST_PATCH": f"support.drafting:{fault}"}
-    with pytest.raises(StartError, match=message), lab.serve(*flags, model=model, env=env):
-        pass
+    with lab.serve(*flags, model=model, faults=expected) as running:
+        for fault, message in expected.items():
+            assert message in running.finding(fault)
+        running.run_chain(4, size=300)

@@ -43,38 +43,12 @@ def test_learned_positions(lab, tmp_path):
 
 
 @pytest.mark.cpu_only
-@pytest.mark.parametrize(
-    ("fault", "message"),
-    [
-        ("wrong_layout", "failed its rotation self-check: layer 0"),
-        ("noisy_experts_and_a_wrong_gap", "failed its gap self-check: layer [1-3]"),
-        ("a_hook_is_gone", "Scheduler.close_session could not be hooked"),
-    ],
-)
-def test_a_broken_installation(lab, fault, message):
-    assert_refused(lab, message, env={"TEST_PATCH": f"support.faults:{fault}"})
+def test_a_broken_installation(lab):
+    env = {"TEST_PATCH": "support.faults:a_hook_is_gone"}
+    assert_refused(lab, "Scheduler.close_session could not be hooked", env=env)
 
 
-@pytest.mark.cpu_only
-@pytest.mark.parametrize(
-    ("family", "dtype"), [("llama", "float32"), ("llama", "bfloat16"), ("qwen3_5", "float32")]
-)
-@pytest.mark.parametrize(
-    ("fault", "finding"),
-    [("a_gap_is_one_position_off", "layer [01]'s keys"), ("a_gap_sees_too_little", "layer [13]")],
-)
-def test_a_wrong_position_or_gap(lab, family, dtype, fault, finding):
-    arguments = {"model": lab.model(family), "env": {"TEST_PATCH": f"support.faults:{fault}"}}
-    assert_refused(lab, f"gap.* self-check: {finding}", "--dtype", dtype, **arguments)
-
-
-@pytest.mark.cpu_only
-def test_right_gaps_pass_on_a_noisy_device(lab):
-    env = {"TEST_PATCH": "support.faults:noisy_experts"}
-    with lab.serve("--dtype", "bfloat16", env=env) as running:
-        assert float(re.search(r"passed:.* gaps (\S+),", running.server.output())[1]) > 0.16
-
-
+@pytest.mark.slow
 @pytest.mark.ranks
 def test_the_self_checks_batches_are_prepared_for_gathering_ranks(lab):
     flags = ["--tp-size", 2, "--moe-dense-tp-size", 1]
@@ -90,4 +64,5 @@ def test_installed_but_not_selected_it_changes_nothing(lab, editor):
         assert "scr" not in running.client.info()
         hooked = [line for line in running.server.output().splitlines() if "hook(s) to" in line]
         cpu_mode = "_create_backend|_init_kv_copy_and_warmup|LinearMethod.apply|_compute_lm_head"
+        assert any("runtime_context.publish" in line for line in hooked)
         assert all(re.search(f"runtime_context.publish|{cpu_mode}", line) for line in hooked)

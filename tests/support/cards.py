@@ -108,15 +108,6 @@ def _verdict(flags, card):
     return {"flags": resolved, "refusal": refusal}
 
 
-def main():
-    """For each pair of flags and card on standard input, print what is resolved or refused."""
-    from support import fast_start
-
-    answers = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)
-    fast_start.import_sglang()
-    json.dump([in_a_child(_verdict, *pair) for pair in json.load(sys.stdin)], answers)
-
-
-if __name__ == "__main__":
-    main()
+def verdicts(*launches):
+    """For each pair of flags and card, return what is resolved or refused."""
+    return [in_a_child(_verdict, *launch) for launch in launches]

@@ -1,7 +1,5 @@
 """Changes to a forked server that speculates, named by TEST_PATCH."""
 
-import dataclasses
-
 
 def dictate():
     """A request's `custom_params.reply` takes the place of whatever was drafted for it."""
@@ -20,35 +18,3 @@ def dictate():
 
     target = "sglang.srt.model_executor.forward_batch_info.ForwardBatch.init_new"
     HookRegistry.register(target, overwrite, HookType.AFTER)
-
-
-def the_draft_turns_as_the_target_does():
-    from scr_sglang.scheduler.selfcheck.probe import Probe
-
-    def init(probe, scheduler, right=Probe.__init__):
-        right(probe, scheduler)
-        target, draft = probe.models
-        draft.profile = target.profile
-
-    Probe.__init__ = init
-
-
-def the_draft_reads_across_spans():
-    from scr_sglang.scheduler.selfcheck import gaps
-
-    right = gaps.cut
-
-    def wrong(*args):
-        splice = right(*args)
-        return dataclasses.replace(splice, following=splice.following[:, :0])
-
-    gaps.cut = wrong
-
-
-def the_draft_ignores_gaps():
-    from scr_sglang.forward import draft
-
-    right = draft.running
-    draft.running = lambda splice, *args, **kw: right(
-        dataclasses.replace(splice, gaps=()), *args, **kw
-    )

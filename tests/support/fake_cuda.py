@@ -1,4 +1,4 @@
-"""Build a spliced batch on CUDA tensors that have no data, and print what went wrong.
+"""Build a spliced batch on CUDA tensors that have no data, and tell what went wrong.
 
 PyTorch's fake tensors refuse to mix devices and to be read. `FakeCuda` adds the rest of what makes
 the host wait on a real card: a copy to the host, and one to the device that is not asynchronous.
@@ -6,8 +6,6 @@ The plugin's code is real. SGLang's objects are only the fields that it reads.
 """
 
 import contextlib
-import json
-import sys
 import traceback
 from collections import defaultdict
 from types import SimpleNamespace as Fields
@@ -23,7 +21,6 @@ from scr.naming.template import Template
 from scr.sessions.request import SessionRequest
 from scr.sessions.store import Remains
 from scr_sglang.capabilities import Capabilities
-from scr_sglang.cpu import mode
 from scr_sglang.sglang_types import PoolKind
 
 CUDA, PAGE, LENGTH, WINDOW = torch.device("cuda", 0), 4, 400, 32
@@ -212,10 +209,7 @@ def waiting(values, device):
     return on_device(*values.shape)[: int(on_device())]
 
 
-def main():
-    mode.enter(1)
-    import scr_sglang.scheduler.admission  # noqa: F401 (SGLang is imported with real tensors.)
-
+def findings():
     torch.cuda.current_stream = FakeTensor.record_stream = mock.Mock()
     found = {}
     cases = {pool: (pool, contextlib.nullcontext()) for pool in ("entries", "states", "windows")}
@@ -237,9 +231,3 @@ def main():
             traceback.print_exc()
             found[name] = str(error)
     return found
-
-
-if __name__ == "__main__":
-    with contextlib.redirect_stdout(sys.stderr):
-        result = main()
-    print(json.dumps(result))

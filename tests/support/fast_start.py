@@ -12,6 +12,7 @@ import os
 import pkgutil
 import signal
 import sys
+from itertools import pairwise
 from pathlib import Path
 
 from scr_sglang import launch
@@ -30,6 +31,8 @@ def import_sglang():
     importlib.import_module("sgl_kernel")
     for name in ("entrypoints.http_server", "managers.scheduler", "models.registry"):
         importlib.import_module(f"sglang.srt.{name}")
+    for name in ("admission", "arrival", "lifecycle", "refresh", "waiting"):
+        importlib.import_module(f"scr_sglang.scheduler.{name}")
     # For Mistral 3, SGLang would import every model of Transformers to learn these two names.
     from sglang.srt.models.llava import LlavaForConditionalGeneration as Llava
 
@@ -42,6 +45,43 @@ def import_sglang():
     from sglang.srt.entrypoints.openai import serving_responses
 
     serving_responses.get_stop_tokens_for_assistant_actions = list
+
+
+def patch_methods_without_a_search():
+    """After each hook, SGLang searches all modules for the old function. None holds a method."""
+    from sglang.srt.plugins import hook_registry
+
+    search = hook_registry._propagate_patch
+    hook_registry._propagate_patch = lambda old, new, owner: (
+        0 if isinstance(owner, type) else search(old, new, owner)
+    )
+
+
+class Tokenizers:
+    """A server loads its tokenizer four times. This loads each distinct one once, before a fork."""
+
+    def __init__(self):
+        from sglang.srt.plugins.hook_registry import _propagate_patch
+        from sglang.srt.utils.hf_transformers.tokenizer import get_tokenizer
+
+        self.load, self.by_content, self.by_folder = get_tokenizer, {}, {}
+        _propagate_patch(get_tokenizer, self.get, None)
+
+    def prepare(self, folder):
+        config = json.loads(Path(folder, "config.json").read_text())
+        files = sorted([*Path(folder).glob("token*"), *Path(folder).glob("chat_template*")])
+        if "vision_config" not in config:  # Such a model's processor loads its own.
+            content = config["model_type"], *(file.read_bytes() for file in files)
+            if content not in self.by_content:
+                self.by_content[content] = self.load(folder)
+                gc.freeze()
+            self.by_folder[folder] = self.by_content[content]
+
+    def get(self, folder, *args, **kwargs):
+        if folder not in self.by_folder:
+            return self.load(folder, *args, **kwargs)
+        self.by_folder[folder].name_or_path = folder
+        return self.by_folder[folder]
 
 
 def serve(flags, env, log):
@@ -57,8 +97,13 @@ def serve(flags, env, log):
     sys.modules["sglang.srt.managers.scheduler"].TEST_RETRACT = "SGLANG_TEST_RETRACT" in env
     if card := os.environ.get("TEST_CARD"):
         pkgutil.resolve_name("support.cards:install")(int(card))
-    if patch := os.environ.get("TEST_PATCH"):
+    for patch in os.environ.get("TEST_PATCH", "").split():
         pkgutil.resolve_name(patch)()
+    if faults := os.environ.get("TEST_FAULTS"):
+        pkgutil.resolve_name("support.self_check_faults:try_each")(faults.split())
+    if function := os.environ.get("TEST_CALL"):
+        result = pkgutil.resolve_name(function)(*flags)
+        return Path(f"{log}.json").write_text(json.dumps(result))
     launch.main(flags)
 
 
@@ -67,11 +112,17 @@ def main():
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
     import_sglang()
+    patch_methods_without_a_search()
+    tokenizers = Tokenizers()
     gc.freeze()  # Or each collection in a child would copy the whole heap.
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     for line in sys.stdin:
+        flags, env, log = json.loads(line)
+        folders = [folder for flag, folder in pairwise(flags) if flag == "--model-path"]
+        if folders and Path(folders[-1]).is_dir():
+            tokenizers.prepare(folders[-1])
         if not (pid := os.fork()):
-            return serve(*json.loads(line))
+            return serve(flags, env, log)
         print(pid, file=answers)
 
 

@@ -1,7 +1,5 @@
 """Changes to a forked server before it starts, named by TEST_PATCH."""
 
-import dataclasses
-
 import torch
 
 
@@ -28,69 +26,6 @@ def no_pinned_memory():
 
     for name in ("tensor", "zeros", "empty"):
         setattr(torch, name, unpinned(getattr(torch, name)))
-
-
-def wrong_layout():
-    from scr_sglang import rope
-
-    right = rope.rope_of
-    rope.rope_of = lambda rotary: dataclasses.replace(right(rotary), interleaved=True)
-
-
-def attention_ignores_gaps():
-    from scr_sglang.forward import gap_view
-
-    gap_view._gap_fields = lambda batch, gaps: {}
-
-
-def a_gap_sees_too_little():
-    """Only the second gap, which misses the last eight entries before it."""
-    from scr_sglang.forward import gap_view
-
-    right = gap_view._gap_fields
-
-    def wrong(batch, gaps):
-        own = [(a - 8, b - 8) if index == 1 else (a, b) for index, (a, b) in enumerate(gaps[0])]
-        return right(batch, [own])
-
-    gap_view._gap_fields = wrong
-
-
-def a_gap_is_one_position_off():
-    from scr_sglang.scheduler.selfcheck import gaps
-
-    right = gaps.cut
-
-    def wrong(*args):
-        splice = right(*args)
-        splice.positions[-7:] += 1
-        return splice
-
-    gaps.cut = wrong
-
-
-def noisy_experts():
-    """As in an fp8 MoE, each MLP's output is off by an amount that no two passes share."""
-    from sglang.srt.models.llama import LlamaMLP
-
-    exact, seeded = LlamaMLP.forward, torch.Generator().manual_seed(0)
-
-    def noisy(*args, **kwargs):
-        out = exact(*args, **kwargs)
-        return out * (1 + 0.25 * torch.randn(out.shape, generator=seeded).to(out))
-
-    LlamaMLP.forward = noisy
-
-
-def noisy_experts_and_a_wrong_gap():
-    noisy_experts()
-    attention_ignores_gaps()
-
-
-def snapshots_are_not_copied():
-    from scr_sglang.memory.states import States
-
-    States.copy = lambda *_: None
 
 
 def the_session_names_a_wrong_state():
@@ -175,25 +110,6 @@ def poison_unowned_windows():
     Scheduler.run_batch = poisoning
 
 
-def window_keys_do_not_turn():
-    from scr_sglang.scheduler.selfcheck.probe import EntryMover
-
-    move = EntryMover.move_windows
-    EntryMover.move_windows = lambda probe, sources, targets, shift=0: move(probe, sources, targets)
-
-
-def attention_reads_past_the_window():
-    from scr_sglang.cpu.attention import CpuAttention
-
-    attend = CpuAttention._run_sdpa_forward_extend
-
-    def wider(*args, sliding_window_size, **kwargs):
-        window = sliding_window_size and sliding_window_size + 1
-        return attend(*args, sliding_window_size=window, **kwargs)
-
-    CpuAttention._run_sdpa_forward_extend = wider
-
-
 def log_encoded_images():
     from sglang.srt.models.qwen3_vl import Qwen3VLForConditionalGeneration as Model
 
@@ -204,13 +120,6 @@ def log_encoded_images():
         return encode(model, items)
 
     Model.get_image_feature = logged
-
-
-def images_take_the_positions_of_text():
-    from scr_sglang.scheduler.selfcheck import gaps
-
-    right = gaps.cut
-    gaps.cut = lambda *args: dataclasses.replace(right(*args), axes=())
 
 
 def on_rank_one():
@@ -236,6 +145,24 @@ def both_optional_checks_raise():
 
     _raise_in_replays(lambda: True)
     images._COLUMNS = ("planted",)
+
+
+def graphs_ignore_positions():
+    from support import graphs
+
+    def replay(backend, shape_key, batch, right=graphs.replay, **kwargs):
+        real = batch.extend_seq_lens_cpu[0]
+        batch.positions[:real] = batch.extend_prefix_lens_cpu[0] + torch.arange(real)
+        return right(backend, shape_key, batch, **kwargs)
+
+    graphs.replay = replay
+    graphs.install()
+
+
+def wrong_layout():
+    from support import self_check_faults
+
+    self_check_faults.wrong_layout(setattr)
 
 
 def one_rank_raises_within_a_pass():

@@ -5,7 +5,6 @@ tensors that the capture saw, so it knows nothing but what the runner copied int
 """
 
 import functools
-import os
 import sys
 
 
@@ -24,10 +23,6 @@ def capture_one(backend, shape_key, forward_fn, **_):
 
 
 def replay(backend, shape_key, static_batch, **_):
-    if os.environ.get("TEST_GRAPH_IGNORES_POSITIONS"):
-        real = static_batch.extend_seq_lens_cpu[0]
-        static_batch.positions[:real] = static_batch.extend_prefix_lens_cpu[0]
-        static_batch.positions[:real] += static_batch.positions.new_tensor(range(real))
     return backend._graphs[shape_key]()
 
 

@@ -1,9 +1,8 @@
-"""Print the parts of one chat under each kind of template that is no Jinja file.
+"""Find the parts of one chat under each kind of template that is no Jinja file.
 
-It is a program of its own, since importing SGLang changes Transformers.
+It runs in a process of its own, since importing SGLang changes Transformers.
 """
 
-import json
 from importlib.resources import files
 
 import numpy as np
@@ -11,7 +10,6 @@ from transformers import AutoTokenizer, MistralCommonBackend, PreTrainedTokenize
 
 from scr.config import DEFAULT_MODEL
 from scr.naming.template import Outline
-from scr_sglang.cpu import mode
 
 TEXTS = {"system": "Be kind.", "user": "Who are you?", "assistant": "A model."}
 CHAT = [{"role": role, "content": TEXTS[role]} for role in (*TEXTS, "user")]
@@ -49,6 +47,5 @@ def deepseek():
     return parts_of(PreTrainedTokenizerFast(tokenizer_object=inner), inner.encode(text).ids)
 
 
-if __name__ == "__main__":
-    mode.enter(1)
-    print(json.dumps({kind.__name__: kind() for kind in (mistral, conversation, deepseek)}))
+def all_parts():
+    return {kind.__name__: kind() for kind in (mistral, conversation, deepseek)}

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+import psutil
 import pytest
 
 from scrbench import screens, tiny
@@ -67,20 +68,37 @@ class Lab:
         changes |= tiny.deep(family, layers) if layers else {}
         return tiny.build(family, self.folder / name, seed, **changes)
 
+    def call(self, function, *args, env=None, interpret=False):
+        """Return what `module:function` does in a process of its own that has imported SGLang."""
+        (log := self.folder / uuid.uuid4().hex).touch()
+        pid = forker(interpret)(args, {**(env or {}), "TEST_CALL": function}, log)
+        psutil.wait_procs([psutil.Process(pid)], timeout=600)
+        assert (result := Path(f"{log}.json")).exists(), log.read_text()[-3000:]
+        return json.loads(result.read_text())
+
     @contextmanager
     def serve(
-        self, *flags, model=None, env=None, fork=True, interpret=False, card=None, reuse="all"
+        self,
+        *flags,
+        model=None,
+        env=None,
+        fork=True,
+        interpret=False,
+        card=None,
+        reuse="all",
+        faults=(),
     ):
         """`interpret` lets Triton kernels run on the CPU. `card` launches as on that card.
 
         Most tests edit random tokens, which the default takes for corrections. `reuse=None`
-        leaves the default.
+        leaves the default. In the CPU mode, the self-check first runs under each of the `faults`.
         """
         model = model or self.model()
         env = {
             **servers.STRICT_MEMORY_CHECKS,
             **({"SCR_REUSE": reuse} if reuse else {}),
             **(env or {}),
+            "TEST_FAULTS": " ".join(faults),
         }
         base = ["--model-path", model, "--max-total-tokens", 16384, "--max-running-requests", 32]
         if card:
@@ -116,6 +134,10 @@ class Running:
 
     def session(self, **fields):
         return Conversation(self, {"session_id": uuid.uuid4().hex, **fields})
+
+    def finding(self, fault):
+        """Return what the self-check logged and raised, or returned, under this fault."""
+        return self.server.output().split(f"<{fault}>")[1]
 
     def assert_exact(self, prompt, **fields):
         reply = self.client.generate(prompt, **fields)

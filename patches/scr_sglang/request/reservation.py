@@ -104,8 +104,9 @@ class Reservation:
 
     @property
     def lineage(self) -> Lineage | None:
-        spliced = self.match if self.spliced else None
-        return spliced and Lineage(spliced, self._plan, self.prefix_len)
+        if self.match is None or not self.spliced:
+            return None
+        return Lineage(self.match, self._plan, self.prefix_len)
 
     def pin(self) -> bool:
         """Pin the spans' sources in every pool. After False, the caller must `cancel`."""
