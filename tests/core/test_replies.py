@@ -16,7 +16,7 @@ class World:
     def generate(self, number, prompt, reply, scope=b""):
         session, tokens = self.store.sessions.join(SessionKey(number), 0), np.int64(prompt + reply)
         self.store.keep(session, tokens, len(prompt), Remains(len(tokens)))
-        self.index.add(session, scope, tokens, len(prompt), Remains(len(tokens)))
+        self.index.add(session, scope, tokens, len(prompt))
         return session
 
     def find(self, prompt, scope=b""):

@@ -119,8 +119,8 @@ def test_new_text_that_nearly_fills_the_window_pool(tight, editor, monkeypatch, 
 
 
 @pytest.mark.release
-@pytest.mark.parametrize("held", [400, 680, 760, 840])
-def test_sources_that_nearly_fill_the_window_pool(tight, editor, monkeypatch, held):
+@pytest.mark.parametrize(("held", "fits"), [(400, True), (560, True), (680, False), (840, False)])
+def test_sources_that_nearly_fill_the_window_pool(tight, editor, monkeypatch, held, fits):
     """Between chunks the request also holds its own window, and the tree's before its spans."""
     monkeypatch.setattr(tight.client.http, "timeout", 60)
     tight.client.flush()
@@ -130,7 +130,8 @@ def test_sources_that_nearly_fill_the_window_pool(tight, editor, monkeypatch, he
     for start in range(0, held, 120):
         new += old[start : start + 120] + editor.text(10)
     report = session.send(new, 1, scr={"repair_tokens": 0, "mention_tokens": 0})
-    print("HELD", held, report.reason, report.reused_tokens)
+    assert report.reason == (None if fits else "allocation_failed")
+    assert (report.reused_tokens >= held - 16) == fits
     assert tight.server.output().count("Prefill batch") - before <= len(new) // WINDOW + 2
 
 

@@ -73,7 +73,8 @@ class Lab:
         (log := self.folder / uuid.uuid4().hex).touch()
         pid = forker(interpret)(args, {**(env or {}), "TEST_CALL": function}, log)
         psutil.wait_procs([psutil.Process(pid)], timeout=600)
-        assert (result := Path(f"{log}.json")).exists(), log.read_text()[-3000:]
+        result = Path(f"{log}.json")
+        assert result.exists(), log.read_text()[-3000:]
         return json.loads(result.read_text())
 
     @contextmanager
