@@ -156,11 +156,8 @@ class WindowHold(Hold):
         if self._opened:
             return
         req, unit, self._opened = self.req, self._pool.unit, True
-        own, match, lease = (
-            req.kv.cache_protected_len,
-            self.reservation.match,
-            self.reservation.lease,
-        )
+        match, lease = self.reservation.match, self.reservation.lease
+        own = req.kv.cache_protected_len
         pages = -(-len(req.full_untruncated_fill_ids) // unit)
         self._valid, self._extra = np.ones((2, pages), np.bool_)
         if match is None:

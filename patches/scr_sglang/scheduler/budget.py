@@ -99,8 +99,9 @@ def cut_if_alone(adder: Adder, req: Req, add: Add) -> Any:
     SGLang cuts only what exceeds the whole pool, though the request's prefix locks a part of it.
     """
     result, chunk = add(), adder.rem_chunk_tokens
-    alone = not (adder.can_run_list or adder.running_batch.reqs)
-    if alone and result is type(result).NO_TOKEN and 0 < (room := _room(adder, req)) < (chunk or 0):
+    if result is not type(result).NO_TOKEN or adder.can_run_list or adder.running_batch.reqs:
+        return result
+    if 0 < (room := _room(adder, req)) < (chunk or 0):
         adder.rem_chunk_tokens = room
         result = add()
         if not is_in(adder, req):
