@@ -58,11 +58,11 @@ def test_the_self_checks_batches_are_prepared_for_gathering_ranks(lab):
 
 @pytest.mark.release
 def test_installed_but_not_selected_it_changes_nothing(lab, editor):
-    with lab.serve("--scr-disable") as running:
+    with lab.serve("--scr-disable", env={"TEST_PATCH": "support.faults:print_hooks"}) as running:
         reply = running.assert_exact(editor.text(99), session_id="a")
         assert "scr" not in reply.meta
         assert "scr" not in running.client.info()
-        hooked = [line for line in running.server.output().splitlines() if "hook(s) to" in line]
+        hooked = re.findall(r"hooked (\S+)", running.server.output())
         cpu_mode = "_create_backend|_init_kv_copy_and_warmup|LinearMethod.apply|_compute_lm_head"
         assert any("runtime_context.publish" in line for line in hooked)
         assert all(re.search(f"runtime_context.publish|{cpu_mode}", line) for line in hooked)

@@ -61,8 +61,8 @@ class Tokenizers:
     """A server loads its tokenizer four times. This loads each distinct one once, before a fork."""
 
     def __init__(self):
+        from sglang.srt.managers.detokenizer_manager import get_tokenizer
         from sglang.srt.plugins.hook_registry import _propagate_patch
-        from sglang.srt.utils.hf_transformers.tokenizer import get_tokenizer
 
         self.load, self.by_content, self.by_folder = get_tokenizer, {}, {}
         _propagate_patch(get_tokenizer, self.get, None)

@@ -86,6 +86,17 @@ def layers_load_when_waited_for():
     LayerDoneCounter.wait_until = land
 
 
+def print_hooks():
+    """SGLang logs them too, but applies the first ones before its logging is set up."""
+    from sglang.srt.plugins.hook_registry import HookRegistry
+
+    def apply(target, *args, right=HookRegistry._apply_target):
+        print(f"hooked {target}", flush=True)
+        return right(target, *args)
+
+    HookRegistry._apply_target = apply
+
+
 def a_hook_is_gone():
     from sglang.srt.managers.scheduler import Scheduler
 
