@@ -92,7 +92,9 @@ class Settings(BaseSettings):
         default=16384, ge=1, description="most sessions kept; those of a single request go first"
     )
     max_record_tokens: int = Field(
-        default=1 << 24, ge=1, description="most tokens that sessions remember, at 16 bytes each"
+        default=1 << 24,
+        ge=1,
+        description="most tokens that sessions remember, at up to 20 bytes each",
     )
     pool_fraction: float = Field(
         default=1, ge=0, le=1, description="largest share of the KV pool that idle sessions hold"

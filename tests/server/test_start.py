@@ -62,7 +62,5 @@ def test_installed_but_not_selected_it_changes_nothing(lab, editor):
         reply = running.assert_exact(editor.text(99), session_id="a")
         assert "scr" not in reply.meta
         assert "scr" not in running.client.info()
-        hooked = re.findall(r"hooked (\S+)", running.server.output())
-        cpu_mode = "_create_backend|_init_kv_copy_and_warmup|LinearMethod.apply|_compute_lm_head"
-        assert any("runtime_context.publish" in line for line in hooked)
-        assert all(re.search(f"runtime_context.publish|{cpu_mode}", line) for line in hooked)
+        owners = set(re.findall(r"hooked by scr_sglang\.(plugin|cpu|\S+)", running.server.output()))
+        assert owners - {"cpu"} == {"plugin"}  # Its one hook waits for the flags.

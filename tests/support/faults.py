@@ -91,7 +91,8 @@ def print_hooks():
     from sglang.srt.plugins.hook_registry import HookRegistry
 
     def apply(target, *args, right=HookRegistry._apply_target):
-        print(f"hooked {target}", flush=True)
+        for _, handler, _ in HookRegistry._hooks[target]:
+            print(f"hooked by {handler.__module__}", flush=True)
         return right(target, *args)
 
     HookRegistry._apply_target = apply
