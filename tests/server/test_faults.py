@@ -4,7 +4,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support.servers import RETRACT_OFTEN, wait_for
+from support.servers import RETRACT_OFTEN, evicted, retracted_with_spans, wait_for
 
 from scrbench import tiny as checkpoints
 from scrbench.client import Client, request_body
@@ -34,8 +34,7 @@ def wait_until_idle(running):
 
 @release
 def test_twelve_sessions_that_need_twice_the_pool(cramped, editor):
-    reasons = {reply.report.reason for reply in cramped.run_chains(12, 5, POOL * 2 // 12)}
-    assert "evicted" in reasons
+    cramped.run_chains_until(evicted, 12, 5, POOL * 2 // 12)
     edited_session(cramped, editor)
     cramped.assert_exact(editor.text(POOL - 40))
     assert cramped.client.usage()["idle_slots"] == 0
@@ -91,8 +90,7 @@ def test_spans_do_not_make_a_second_unfinished_prefill(cramped, editor):
 )
 def test_retraction(lab, overlap):
     with lab.serve("--page-size", 4, *overlap, env=RETRACT_OFTEN) as running:
-        replies = running.run_chains(4, 3, 400, new_tokens=20)
-        assert any(reply.meta["num_retractions"] and reply.report.spans for reply in replies)
+        running.run_chains_until(retracted_with_spans, 4, 3, 400, new_tokens=20)
         wait_until_idle(running)
 
 

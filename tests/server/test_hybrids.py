@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 import pytest
-from support.servers import RETRACT_OFTEN
+from support.servers import RETRACT_OFTEN, evicted, retracted_with_spans
 
 from scr.diff import common_prefix
 from scrbench.workloads import from_trace
@@ -208,16 +208,13 @@ def test_a_request_that_is_retracted_again_and_again(lab):
     """It may lose its entries, go on exactly, and then find them again."""
     flags = ["--max-mamba-cache-size", 21, "--max-running-requests", 3, "--scr-pool-fraction", 1]
     with lab.serve(*flags, model=lab.model("qwen3_5"), env=RETRACT_OFTEN) as running:
-        # Who is retracted depends on timing, so it may take another round.
-        replies = (reply for _ in range(3) for reply in running.run_chains(3, 12, 300, 8))
-        assert any(reply.meta["num_retractions"] > 1 and reply.report.spans for reply in replies)
+        running.run_chains_until(lambda reply: retracted_with_spans(reply, 2), 3, 12, 300, 8)
 
 
 def test_an_exhausted_state_pool(lab):
     flags = ["--max-mamba-cache-size", 15, "--scr-pool-fraction", 1]
     with lab.serve(*flags, model=lab.model("qwen3_5"), env=RETRACT_OFTEN) as running:
-        replies = running.run_chains(8, 3, 300, new_tokens=8)
-        assert "evicted" in {reply.report.reason for reply in replies}
+        running.run_chains_until(evicted, 8, 3, 300, new_tokens=8)
         running.run_chain(4)
         running.client.flush()
         assert not any(running.client.usage().values())

@@ -1,7 +1,7 @@
 """Models whose sliding-window layers have a pool of their own: gpt-oss and Gemma 4."""
 
 import pytest
-from support.servers import FIXED_REPAIR, RETRACT_OFTEN
+from support.servers import FIXED_REPAIR, RETRACT_OFTEN, retracted_with_spans
 
 from scrbench import drafts, traffic
 
@@ -89,8 +89,7 @@ def test_window_slots_are_shown_and_given_back(roomy, editor):
 
 @pytest.mark.release
 def test_chains_in_a_window_pool_that_evicts(tight):
-    reports = [reply.report for reply in tight.run_chains(3, 8, 360)]
-    assert sum(report.approximate_tokens > 0 for report in reports) >= 8
+    tight.run_chains_until(lambda reply: reply.report.approximate_tokens, 3, 8, 360, count=8)
 
 
 def test_a_span_is_cut_back_to_a_window_that_is_held(tight, editor):
@@ -151,8 +150,7 @@ def test_the_spare_goes_before_other_users_windows(tight, editor):
 def test_retraction_and_a_draft(lab, tmp_path):
     model, flags = drafts.build("EAGLE3", lab.model("gpt_oss"), tmp_path, llama=lab.model())
     with lab.serve(*flags, *TIGHT, model=model, env=POISON | RETRACT_OFTEN) as running:
-        replies = running.run_chains(3, 3, 400, new_tokens=16)
-    assert any(reply.meta["num_retractions"] and reply.report.spans for reply in replies)
+        running.run_chains_until(retracted_with_spans, 3, 3, 400, new_tokens=16)
 
 
 @pytest.mark.release

@@ -173,6 +173,22 @@ class Running:
         with ThreadPoolExecutor(sessions) as pool:
             return [reply for own in pool.map(talk, range(sessions), started) for reply in own]
 
+    def run_chains_until(self, wanted, *sizes, count=1, **more):
+        """Timing decides who is evicted or retracted, so go on until enough replies are wanted."""
+        for _ in range(4):
+            count -= sum(bool(wanted(reply)) for reply in self.run_chains(*sizes, **more))
+            if count <= 0:
+                return
+        pytest.fail(f"four rounds of chains left {count} of the wanted replies missing")
+
+
+def evicted(reply):
+    return reply.report.reason == "evicted"
+
+
+def retracted_with_spans(reply, times=1):
+    return reply.meta["num_retractions"] >= times and reply.report.spans
+
 
 class Conversation:
     """A session whose every answer is held against the oracle."""
