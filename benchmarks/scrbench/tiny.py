@@ -1,6 +1,7 @@
 """Build tiny random checkpoints of real architectures, with SmolLM2's tokenizer."""
 
 import json
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -167,8 +168,13 @@ def build(family: str, folder: Path, seed: int = 0, **changes: Any) -> Path:
     if family in _WITH_VISION:
         return _WITH_VISION[family](model, folder)
     model.save_pretrained(folder)
-    AutoTokenizer.from_pretrained(DEFAULT_MODEL).save_pretrained(folder)
+    _tokenizer().save_pretrained(folder)
     return folder
+
+
+@cache
+def _tokenizer() -> Any:
+    return AutoTokenizer.from_pretrained(DEFAULT_MODEL)
 
 
 def deep(family: str, layers: int) -> dict[str, Any]:

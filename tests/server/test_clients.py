@@ -40,7 +40,7 @@ def test_replay_with_a_pool_is_within_five_percent_on_a_busy_server(lab, tmp_pat
         prompts[who] = editor.edit(prompts[who], 1000)
         lines.append(json.dumps({"session_id": str(who), "prompt": prompts[who]}) + "\n")
     log.write_text("".join(lines))
-    with lab.serve("--max-total-tokens", 4096) as running:
+    with lab.serve("--max-total-tokens", 4096, model=lab.counting_model()) as running:
         flags = ["--json", "--url", running.server.url, "--pool-tokens", 4096]
         tokens = json.loads(output(*SCR, "replay", log, *flags))["computed_tokens"]
         stock = sum(

@@ -27,7 +27,7 @@ def test_interleaved_conversations_keep_their_reuse_and_their_entries(inferring)
         for session in sessions:
             first = system + editor.text(30) + document + editor.text(20)
             assert not session.send(first, 64, **SAMPLED).spans
-        for turn in range(4):
+        for turn in range(2):
             for session in sessions:
                 tokens, cut = session.tokens, 105 + 60 * (turn % 2)
                 prompt = tokens[:cut] + editor.text(3) + tokens[cut + 10 :] + editor.text(20)

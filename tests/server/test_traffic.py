@@ -10,7 +10,7 @@ from traffic import FAMILIES, FLAGS
 
 @pytest.mark.parametrize("model", FAMILIES)
 def test_each_kind_is_within_its_limit(lab, model):
-    with lab.serve(*FLAGS, model=lab.model(FAMILIES[model])) as running:
+    with lab.serve(*FLAGS, model=lab.counting_model(FAMILIES[model])) as running:
         shares = {
             kind.__name__: (max(traffic.compare(running.client, kind).values()), most)
             for kind, most in traffic.LIMITS[model].items()
@@ -30,7 +30,8 @@ def test_each_kind_is_within_its_limit(lab, model):
     ],
 )
 def test_random_traffic_in_tight_and_roomy_pools(lab, family, flags):
-    with lab.serve("--max-running-requests", 2, *flags.split(), model=lab.model(family)) as running:
+    model = lab.counting_model(family)
+    with lab.serve("--max-running-requests", 2, *flags.split(), model=model) as running:
         shares = traffic.compare(running.client, traffic.mixed, seed=1)
     assert shares.keys() == {"sessions", "others"}
     assert max(shares.values()) <= 1.05

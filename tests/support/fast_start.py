@@ -12,14 +12,18 @@ import os
 import pkgutil
 import signal
 import sys
+from collections import defaultdict
 from itertools import pairwise
 from pathlib import Path
+from types import FunctionType, ModuleType
+from unittest.mock import Mock, patch
 
 from scr_sglang import launch
 from scr_sglang.cpu import mode
 
 MODELS = ("llama", "mistral", "qwen2", "qwen3", "gemma3", "gemma4", "gpt2", "gpt_oss")
 MODELS += ("deepseek_v2", "minimax_m2", "ministral3", "pixtral", "transformers")
+PROCESSORS = ("gemma4", "llava", "pixtral", "qwen_vl", "transformers_auto")
 
 
 def import_sglang():
@@ -41,20 +45,42 @@ def import_sglang():
         "Ministral3Config": "Ministral3ForCausalLM",
     }
     Llava._config_cls_name_to_arch_name_mapping = lambda *_: names
+    # For a model with vision, SGLang would import every processor that it has, in two processes.
+    from sglang.srt.multimodal import processors
+
+    for name in PROCESSORS:
+        importlib.import_module(f"{processors.__name__}.{name}")
+    for module in pkgutil.iter_modules(processors.__path__, f"{processors.__name__}."):
+        sys.modules.setdefault(module.name, ModuleType(module.name))
     # For gpt-oss, the Responses route would download the Harmony vocabulary.
     from sglang.srt.entrypoints.openai import serving_responses
 
     serving_responses.get_stop_tokens_for_assistant_actions = list
 
 
-def patch_methods_without_a_search():
-    """After each hook, SGLang searches all modules for the old function. None holds a method."""
+def patch_without_a_full_search():
+    """After each hook, SGLang searches all modules for the old function.
+
+    In a forked child that copies the whole heap, so the modules loaded by now are indexed here.
+    """
     from sglang.srt.plugins import hook_registry
 
-    search = hook_registry._propagate_patch
-    hook_registry._propagate_patch = lambda old, new, owner: (
-        0 if isinstance(owner, type) else search(old, new, owner)
-    )
+    indexed, holders = set(sys.modules), defaultdict(set)
+    for name, module in list(sys.modules.items()):
+        for value in list(getattr(module, "__dict__", {}).values()):
+            if type(value) is FunctionType:
+                holders[value].add(name)
+
+    def search(old, new, owner, everywhere=hook_registry._propagate_patch):
+        if isinstance(owner, type):  # No module holds a method.
+            return 0
+        if old not in holders:
+            return everywhere(old, new, owner)
+        names = holders[old] | (sys.modules.keys() - indexed)
+        with patch.object(hook_registry, "sys", Mock(modules={n: sys.modules[n] for n in names})):
+            return everywhere(old, new, owner)
+
+    hook_registry._propagate_patch = search
 
 
 class Tokenizers:
@@ -97,8 +123,8 @@ def serve(flags, env, log):
     sys.modules["sglang.srt.managers.scheduler"].TEST_RETRACT = "SGLANG_TEST_RETRACT" in env
     if card := os.environ.get("TEST_CARD"):
         pkgutil.resolve_name("support.cards:install")(int(card))
-    for patch in os.environ.get("TEST_PATCH", "").split():
-        pkgutil.resolve_name(patch)()
+    for change in os.environ.get("TEST_PATCH", "").split():
+        pkgutil.resolve_name(change)()
     if faults := os.environ.get("TEST_FAULTS"):
         pkgutil.resolve_name("support.self_check_faults:try_each")(faults.split())
     if function := os.environ.get("TEST_CALL"):
@@ -112,8 +138,8 @@ def main():
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
     import_sglang()
-    patch_methods_without_a_search()
     tokenizers = Tokenizers()
+    patch_without_a_full_search()
     gc.freeze()  # Or each collection in a child would copy the whole heap.
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     for line in sys.stdin:

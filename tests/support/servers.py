@@ -68,6 +68,13 @@ class Lab:
         changes |= tiny.deep(family, layers) if layers else {}
         return tiny.build(family, self.folder / name, seed, **changes)
 
+    def counting_model(self, family="llama"):
+        """The cheapest of a family, for tests that only count tokens."""
+        head_dim = 64 if self.gpu_backend else 32
+        return self.model(
+            family, 0, 2, num_attention_heads=1, num_key_value_heads=1, head_dim=head_dim
+        )
+
     def call(self, function, *args, env=None, interpret=False):
         """Return what `module:function` does in a process of its own that has imported SGLang."""
         (log := self.folder / uuid.uuid4().hex).touch()
