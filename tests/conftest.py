@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -7,6 +8,7 @@ from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+gc.set_threshold(100_000)  # Transformers makes a large heap, which each collection searches.
 
 if not torch.cuda.is_available():
     torch.set_num_threads(1)  # The servers under test need the other cores.

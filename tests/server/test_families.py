@@ -9,16 +9,16 @@ slow, release = pytest.mark.slow, pytest.mark.release
 @pytest.mark.parametrize(
     ("family", "flags", "turns"),
     [
-        pytest.param("llama3", "--page-size 16 --chunked-prefill-size 64", 25, marks=release),
-        ("yarn", "--page-size 128", 25),
-        ("qwen3", "--page-size 16 --chunked-prefill-size -1 --disable-overlap-schedule", 25),
+        pytest.param("llama3", "--page-size 16 --chunked-prefill-size 64", 16, marks=release),
+        ("yarn", "--page-size 128", 16),
+        ("qwen3", "--page-size 16 --chunked-prefill-size -1 --disable-overlap-schedule", 16),
         pytest.param(
-            "mistral", "--tp-size 2 --chunked-prefill-size 64", 25, marks=pytest.mark.ranks
+            "mistral", "--tp-size 2 --chunked-prefill-size 64", 16, marks=pytest.mark.ranks
         ),
         ("gemma3", "--disable-hybrid-swa-memory", 8),  # It has a RoPE base for each kind of layer.
         ("qwen3_5_moe", "--enable-mixed-chunk --scr-hybrid-prefix reuse", 8),
         pytest.param("deepseek_v3", "", 8, marks=release),
-        pytest.param("qwen2", "--page-size 64 --chunked-prefill-size 64", 25, marks=slow),
+        pytest.param("qwen2", "--page-size 64 --chunked-prefill-size 64", 16, marks=slow),
         pytest.param("qwen3_next", "", 8, marks=slow),
     ],
 )

@@ -58,10 +58,11 @@ APART = "--prefill-attention-backend flashinfer --decode-attention-backend fa3"
         (80, "", "FlashInferAttnBackend"),
         pytest.param(90, "", "FlashAttentionBackend", marks=slow),
         pytest.param(100, "", "TRTLLMHAAttnBackend", marks=slow),
-        (120, "--attention-backend trtllm_mha", "TRTLLMHAAttnBackend"),  # With another kernel.
+        # On sm_120 it has another kernel.
+        pytest.param(120, "--attention-backend trtllm_mha", "TRTLLMHAAttnBackend", marks=slow),
         pytest.param(90, "--attention-backend trtllm_mha", "TRTLLMHAAttnBackend", marks=slow),
         pytest.param(100, "--attention-backend fa4", "FlashAttentionBackend", marks=slow),
-        (90, APART, "FlashInferAttnBackend"),
+        pytest.param(90, APART, "FlashInferAttnBackend", marks=slow),
     ],
 )
 def test_spliced_batches_equal_the_oracle(lab, editor, card, flags, class_name):

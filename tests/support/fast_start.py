@@ -3,6 +3,7 @@
 Forking would hide a plugin that fails to load in a spawned child, so some tests start normally.
 """
 
+import asyncio
 import gc
 import importlib
 import importlib.util
@@ -12,11 +13,12 @@ import os
 import pkgutil
 import signal
 import sys
+import time
 from collections import defaultdict
 from itertools import pairwise
 from pathlib import Path
-from types import FunctionType, ModuleType
-from unittest.mock import Mock, patch
+from types import FunctionType, ModuleType, SimpleNamespace
+from unittest.mock import patch
 
 from scr_sglang import launch
 from scr_sglang.cpu import mode
@@ -77,10 +79,21 @@ def patch_without_a_full_search():
         if old not in holders:
             return everywhere(old, new, owner)
         names = holders[old] | (sys.modules.keys() - indexed)
-        with patch.object(hook_registry, "sys", Mock(modules={n: sys.modules[n] for n in names})):
+        fewer = SimpleNamespace(modules={name: sys.modules[name] for name in names})
+        with patch.object(hook_registry, "sys", fewer):
             return everywhere(old, new, owner)
 
     hook_registry._propagate_patch = search
+
+
+def poll_sooner():
+    """The warm-up and the health check sleep a whole second before they first look."""
+    from sglang.srt.entrypoints import http_server
+
+    for module in (time, asyncio):
+        hurried = SimpleNamespace(**vars(module))
+        hurried.sleep = lambda seconds, sleep=module.sleep: sleep(seconds / 4)
+        setattr(http_server, module.__name__, hurried)
 
 
 class Tokenizers:
@@ -137,7 +150,9 @@ def main():
     """For each line of input, start a server and answer with its process id."""
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
+    gc.set_threshold(100_000)  # Importing leaves little garbage, and a large heap to search.
     import_sglang()
+    poll_sooner()
     tokenizers = Tokenizers()
     patch_without_a_full_search()
     gc.freeze()  # Or each collection in a child would copy the whole heap.
