@@ -66,8 +66,9 @@ def synthetic(
 
     def agent(old: Editor, new: Editor, repeat: int) -> Script:
         """The context is full, so each turn drops the oldest step and adds one."""
-        system, steps = old.text(size(1_000)), [old.text(size(750)) for _ in range(20)]
-        steps += [new.text(size(750)) for _ in range(3)]
+        length = max(size(750), 48)  # Without chat markers, a shorter deletion is a correction.
+        system, steps = old.text(size(1_000)), [old.text(length) for _ in range(20)]
+        steps += [new.text(length) for _ in range(3)]
         notes = [[], *(new.text(4) for _ in range(3))]
         prompts = [
             system + note + [token for step in steps[turn : turn + 20] for token in step]

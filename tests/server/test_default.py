@@ -199,11 +199,13 @@ def test_the_readmes_example_is_reused(dense):
     assert report["reused_tokens"] > report["computed_tokens"] / 2
 
 
-def test_the_reference_edit_is_reused(dense):
-    (workload,) = workloads.synthetic("reference", 0.05, 1)
+@pytest.mark.parametrize("name", ["reference", "agent"])
+def test_the_benchmarks_edits_are_reused(dense, name):
+    (workload,) = workloads.synthetic(name, 0.05, 1)
     (script,) = workload.scripts(0)
     turns = [script.before, *script.turns]
-    assert computed(dense, turns) == computed(dense, turns, scr={"reuse": "all"}) < 4800
+    most = len(script.before) + 300 * len(script.turns)
+    assert computed(dense, turns) == computed(dense, turns, scr={"reuse": "all"}) < most
 
 
 def test_a_real_trace_is_reused_as_after_any_edit(dense, traces):
