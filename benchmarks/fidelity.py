@@ -177,7 +177,7 @@ def measure(args: argparse.Namespace, console: Console) -> None:
     tasks = cases_of(args, Renderer(name))
     model = Remote(client) if client else Local(name)
     if client is None:  # No server can be asked to do this.
-        arms["keys not rotated"] = {UNROTATED: True}
+        arms["keys not rotated"] = {"reuse": "all", UNROTATED: True}
 
     summary = {}
     for task, cases in tasks.items():

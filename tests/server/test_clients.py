@@ -12,6 +12,7 @@ from support import formats
 from support.released import RELEASED, fields
 from support.servers import ROOT, wait_for
 
+import fidelity
 from scr.agent import Endpoint
 from scr.report import Report
 from scrbench import decisions, shapes
@@ -191,6 +192,15 @@ def test_a_shape_with_fewer_and_narrower_layers(lab, editor, tmp_path, shape):
 def test_fidelity(benchmark):
     arms = benchmark("fidelity", "--tasks needle --cases 2 --sweep")["needle"]
     assert arms["exact"]["kl"]["mean"] == 0 < arms["default"]["kl"]["mean"]
+
+
+def test_fidelitys_broken_arm_reuses_after_a_correction_too(lab, tmp_path, monkeypatch):
+    flags = ["--model", lab.model(), "--out", tmp_path / "out", "--tasks", "deleted", "--cases", 1]
+    monkeypatch.setattr(sys, "argv", ["fidelity", *map(str, flags), "--sweep"])
+    fidelity.main()
+    arms = json.loads((tmp_path / "out.json").read_text())["results"]["deleted"]
+    assert arms["keys not rotated"]["spans"] == arms["default"]["spans"]
+    assert arms["keys not rotated"]["kl"]["mean"] > arms["default"]["kl"]["mean"] > 0
 
 
 def test_decisions(benchmark):
