@@ -1,7 +1,5 @@
 """Qwen3.5: most layers keep one recurrent state, which sessions snapshot."""
 
-import re
-
 import numpy as np
 import pytest
 from support.servers import RETRACT_OFTEN, evicted, retracted_with_spans
@@ -180,17 +178,15 @@ def test_a_real_trace(lab, traces, policy):
 
 @pytest.mark.cpu_only
 def test_a_wrong_state_is_found_by_the_self_check_and_by_the_oracle(lab, editor):
+    failed = "failed its gap and state self-check: "
     expected = {
-        "a_gap_is_one_position_off": "layer 1's keys",
-        "a_gap_sees_too_little": "layer [13]",
-        "snapshots_are_not_copied": "",
+        "a_gap_is_one_position_off": failed + "layer 1's keys",
+        "a_gap_sees_too_little": failed + "layer [13]",
+        "snapshots_are_not_copied": failed,
     }
     env = {"TEST_PATCH": "support.faults:the_session_names_a_wrong_state"}
     with lab.serve(model=lab.model("qwen3_5"), env=env, faults=expected) as running:
-        for fault, finding in expected.items():
-            assert re.search(
-                f"failed its gap and state self-check: {finding}", running.finding(fault)
-            )
+        running.assert_findings(expected)
 
         def edit(name):
             session = running.session(session_id=name)

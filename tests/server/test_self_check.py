@@ -28,8 +28,7 @@ def test_planted_faults_are_found_and_the_server_then_starts_as_if_there_were_no
         "noisy_experts_and_a_wrong_gap": "failed its gap self-check: layer [12]",
     }
     with lab.serve("--dtype", dtype, faults=[*expected, "noisy_experts"]) as running:
-        for fault, message in expected.items():
-            assert re.search(message, running.finding(fault)), fault
+        running.assert_findings(expected)
         # Right gaps pass on a noisy device, though far beyond the dtype's rounding.
         assert (
             float(re.search(r"passed:.* gaps (\S+),", running.finding("noisy_experts"))[1]) > 0.16

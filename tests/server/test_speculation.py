@@ -105,6 +105,5 @@ def test_the_self_check_covers_the_draft(lab, tmp_path):
     }
     model, flags = drafts.build("EAGLE", lab.model(), tmp_path)
     with lab.serve(*flags, model=model, faults=expected) as running:
-        for fault, message in expected.items():
-            assert message in running.finding(fault)
+        running.assert_findings(expected)
         running.run_chain(4, size=300)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import time
@@ -146,6 +147,11 @@ class Running:
     def finding(self, fault):
         """Return what the self-check logged and raised, or returned, under this fault."""
         return self.server.output().split(f"<{fault}>")[1]
+
+    def assert_findings(self, patterns):
+        """Each fault's finding must match its pattern."""
+        for fault, pattern in patterns.items():
+            assert re.search(pattern, finding := self.finding(fault)), f"{fault}: {finding}"
 
     def assert_exact(self, prompt, **fields):
         reply = self.client.generate(prompt, **fields)
