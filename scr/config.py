@@ -1,9 +1,13 @@
 """Validate what an operator sets per server, and what a client sets per request."""
 
-from typing import Any, Literal, Self
+import json
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from scr.context_edits import OFF, policy
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAX_SPANS = 64
@@ -15,6 +19,16 @@ Reuse = Literal["safe", "all"]
 
 class InvalidInputError(ValueError):
     """A flag or request field is wrong. The message names it and is safe to show or log."""
+
+
+def _policy_text(value: object) -> str:
+    """Return a policy as its flag has it. A request may write the JSON as JSON, or say `false`."""
+    text = OFF if value is False else value if isinstance(value, str) else json.dumps(value)
+    policy(text, 0)
+    return text
+
+
+PolicyText = Annotated[str, BeforeValidator(_policy_text)]
 
 
 def flag_name(setting: str) -> str:
@@ -82,6 +96,10 @@ class Settings(BaseSettings):
     prefill_graphs: Literal["on", "off"] = Field(
         default="on", description="off: a batch with spans never replays a prefill CUDA graph"
     )
+    context_edits: PolicyText = Field(
+        default=OFF,
+        description="auto, or Anthropic's context edits as JSON: for requests that have none",
+    )
     infer_sessions: bool = Field(
         default=False, description="find sessions of requests without an id, by earlier replies"
     )
@@ -124,7 +142,7 @@ class Settings(BaseSettings):
             first = error.errors()[0]
             name = str(first["loc"][0])
             raise InvalidInputError(
-                f"{flag_name(name)} ({env_name(name)}) is {first['input']!r}: {first['msg']}"
+                f"{flag_name(name)} ({env_name(name)}) is {first['input']!r}: {_problem(first)}"
             ) from None
 
 
@@ -146,6 +164,7 @@ class Options(BaseModel):
 
     exact: bool = False
     reuse: Reuse | None = None
+    context_edits: PolicyText | None = None
     max_spans: int | None = Field(default=None, ge=0, le=MAX_SPANS)
     repair_tokens: int | None = Field(default=None, ge=0, le=MAX_REPAIR_TOKENS)
     mention_tokens: int | None = Field(default=None, ge=0, le=MAX_REPAIR_TOKENS)
@@ -163,7 +182,7 @@ class Options(BaseModel):
         except ValidationError as error:
             first = error.errors()[0]
             key = ascii(str(first["loc"][0])[:64])[1:-1]
-            problem = first["msg"]
+            problem = _problem(first)
             if first["type"] == "extra_forbidden":
                 problem = f"unknown key; the keys are {', '.join(cls.model_fields)}"
             raise InvalidInputError(f"scr.{key}: {problem}") from None
@@ -171,6 +190,10 @@ class Options(BaseModel):
     def override(self, settings: Settings) -> Settings:
         changes = self.model_dump(exclude={"exact"}, exclude_none=True)
         return settings.model_copy(update=changes) if changes else settings
+
+
+def _problem(error: Mapping[str, Any]) -> str:
+    return str(error["msg"]).removeprefix("Value error, ")
 
 
 def check_session_id(value: object, field: str = "session_id") -> str | None:

@@ -25,6 +25,9 @@ class Hook:
 def table() -> list[Hook]:
     """Return the hooks in the order in which a request meets them, then all others."""
     tokenizer = "managers.tokenizer_manager.TokenizerManager"
+    anthropic = "entrypoints.anthropic.serving.AnthropicServing"
+    chat = "entrypoints.openai.serving_chat.OpenAIServingChat"
+    responses = "entrypoints.openai.serving_responses.OpenAIServingResponses"
     scheduler = "managers.scheduler.Scheduler"
     parts = "managers.scheduler_components"
     policy, adder = release.schedule_policy, release.prefill_adder
@@ -32,6 +35,22 @@ def table() -> list[Hook]:
     rows = [
         ("tokenizer", "entrypoints.http_server.ORJSONRequest.json", AROUND,
          "api.identity:read_body", "read the session id, the salt and the options"),
+        ("tokenizer", f"{anthropic}.handle_messages", AROUND,
+         "api.editing.anthropic:handle_messages", "apply the context edits of Messages"),
+        ("tokenizer", f"{anthropic}.handle_count_tokens", AROUND,
+         "api.editing.anthropic:count_tokens", "count the prompt before and after them"),
+        ("tokenizer", f"{responses}.create_responses", AROUND,
+         "api.editing.openai:create_responses", "see whether to edit, and edit Harmony's messages"),
+        ("tokenizer", f"{responses}._make_request_with_harmony", AROUND,
+         "api.editing.openai:make_request_with_harmony", "serve those, and store the unedited"),
+        ("tokenizer", f"{responses}._make_request", AROUND,
+         "api.editing.openai:make_request", "edit other models' messages off the event loop"),
+        ("tokenizer", f"{chat}._convert_to_internal_request", AROUND,
+         "api.editing.openai:convert_chat", "see whether to edit a chat completion"),
+        ("tokenizer", f"{chat}._process_messages", AROUND,
+         "api.editing.openai:process_messages", "edit the messages of a chat or of Responses"),
+        ("tokenizer", "entrypoints.openai.parallel_prompt_encode.parallel_prompt_encode", AROUND,
+         "api.editing.encoding:encode", "tokenise no text twice for the sake of an edit"),
         *((role, f"{release.media_types}.MultimodalDataItem.set_pad_value", AROUND,
            "media:hash_the_shape", "images of different shapes must get different tokens")
           for role in ("tokenizer", "scheduler") if not release.hashes_image_shapes),

@@ -47,10 +47,11 @@ class Observer:
 
     def admitted(self, request: SessionRequest | None, report: Report, *, diffed: bool) -> None:
         seconds = request.seconds if request else 0
+        removed = request.receipt.removed_tokens if request and request.receipt else 0
         if self.log_requests:
             session = request and str(request.session.key.names[-1]).encode(errors="replace")
             logger.info(
-                "scr session=%s prefix=%d reused=%d computed=%d spans=%d reason=%s diff_ms=%.2f",
+                "scr session=%s prefix=%d reused=%d computed=%d spans=%d reason=%s diff_ms=%.2f%s",
                 hashlib.sha256(session).hexdigest()[:12] if session else "-",
                 report.prefix_tokens,
                 report.reused_tokens,
@@ -58,6 +59,7 @@ class Observer:
                 len(report.spans),
                 report.reason or "-",
                 seconds * 1000,
+                f" removed={removed}" if removed else "",
             )
         if (metrics := self._metrics) is None:
             return
@@ -65,6 +67,7 @@ class Observer:
         metrics.tokens.labels(*labels, "prefix").inc(report.prefix_tokens)
         metrics.tokens.labels(*labels, "reused").inc(report.reused_tokens)
         metrics.tokens.labels(*labels, "computed").inc(report.computed_tokens)
+        metrics.removed.labels(*labels).inc(removed)
         if report.reason is None:
             metrics.reusing.labels(*labels).inc()
             if self.flops is not None:
@@ -85,6 +88,9 @@ class _Metrics:
         names = list(labels)
         self.tokens = Counter(
             "sglang:scr_prompt_tokens", "Prompt tokens, by where they came from.", [*names, "kind"]
+        )
+        self.removed = Counter(
+            "sglang:scr_removed_tokens", "Tokens that context edits took from sessions.", names
         )
         self.flops = Counter("sglang:scr_flops_saved", "Modelled FLOPs of the spans reused.", names)
         self.reusing = Counter("sglang:scr_reusing_requests", "Requests that reused a span.", names)

@@ -9,6 +9,7 @@ from pydantic import BaseModel
 
 from scr.config import Options
 from scr.identity.clients import Name, Owner
+from scr.receipt import Receipt
 
 REPORT_KEY = "scr"  # Under which the report comes back.
 _KEY = "__scr__"
@@ -20,6 +21,7 @@ class Ticket(BaseModel):
     scope: str = ""
     conversation: int | None = None  # The same for all requests that its tool calls connect.
     options: Options
+    receipt: Receipt | None = None
     issued: float  # The HTTP process's clock, so that all ranks expire sessions alike.
 
 

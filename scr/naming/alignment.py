@@ -128,6 +128,16 @@ class Alignment:
             token for token in tokens[part.header : part.start].tolist() if token not in framing
         ]
 
+    def roles(self, hunk: Hunk) -> set[Role]:
+        """Return the roles of all text that the hunk removes or adds."""
+        sides = (self.before, hunk.source, hunk.source_end), (self._after, hunk.target, hunk.end)
+        return {
+            part.role
+            for outline, start, end in sides
+            for part in outline.parts(outline.index(start), outline.index(end))
+            if max(part.start, start) < min(part.end, end)
+        }
+
     def target_of(self, source: int) -> int:
         """Return where the last anchor that starts before `source` ends in the prompt."""
         index = bisect.bisect_left(self._anchors, source, key=lambda run: run.source)

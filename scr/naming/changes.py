@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from scr.naming import wording
 from scr.naming.alignment import Alignment, Block
+from scr.naming.excuses import Excuse
 from scr.naming.hunks import Hunk, trimmed
 from scr.naming.passages import Message, Passages
 from scr.naming.template import Part, Role
@@ -21,10 +22,13 @@ class Change(NamedTuple):
     in_summary: bool = False  # Then it makes room only if turns go too.
 
 
-def name_changes(alignment: Alignment) -> list[Change]:
+def name_changes(alignment: Alignment, excuse: Excuse | None) -> list[Change]:
     """Return the changes up to and including the first correction."""
     changes: list[Change] = []
     for change in _Namer(alignment).changes():
+        doubtful = change.kind is Edit.CORRECTION or change.in_summary
+        if doubtful and excuse and excuse.covers(change.hunk):
+            change = Change(excuse.kind, change.hunk)
         changes.append(
             change if len(changes) < _MAX_CHANGES else Change(Edit.CORRECTION, change.hunk)
         )

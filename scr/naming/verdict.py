@@ -5,8 +5,10 @@ from dataclasses import dataclass
 
 from scr.naming.alignment import Alignment
 from scr.naming.changes import name_changes
+from scr.naming.excuses import excuse_for
 from scr.naming.hunks import Cover
 from scr.naming.template import Template
+from scr.receipt import Receipt
 from scr.records.match import Match
 from scr.report import Edit
 from scr.spans import NOWHERE, Gap, Span
@@ -22,11 +24,11 @@ class Verdict:
     summaries: Sequence[Gap] = ()
 
 
-def judge(match: Match, template: Template) -> Verdict:
+def judge(match: Match, template: Template, receipt: Receipt | None = None) -> Verdict:
     if not match.runs:
         return Verdict()
     alignment = Alignment(match, template)
-    changes, limit = name_changes(alignment), NOWHERE
+    changes, limit = name_changes(alignment, excuse_for(match, alignment, receipt)), NOWHERE
     if changes and changes[-1].kind is Edit.CORRECTION:
         # An entry is stale if its source came after the correction, or if its target does.
         source, _, target, _ = changes[-1].hunk

@@ -11,6 +11,7 @@ from scr.naming.template import Template
 from scr.naming.verdict import Verdict, judge
 from scr.planning.plan import shortest_run
 from scr.planning.short_runs import with_short_runs
+from scr.receipt import Receipt
 from scr.records.match import TAKEN_BACK_TOKENS, Match, compare
 from scr.records.record import Record
 from scr.spans import NOWHERE, Tokens
@@ -33,19 +34,21 @@ class Policy:
         settings: Settings,
         known: dict[Record, Match],
         template: Template,
+        receipt: Receipt | None,
         *,
         guarded: bool,
     ) -> None:
         """`records` are the session's own, the newest first. `known` caches their diffs."""
         self._records, self._prompt, self._images = records, prompt, images
         self._settings, self._known, self._template = settings, known, template
+        self._receipt = receipt
         self._judged = self._predecessor() if guarded and settings.reuse == "safe" else None
-        self._verdict = judge(self._judged, template) if self._judged else Verdict()
+        self._verdict = judge(self._judged, template, receipt) if self._judged else Verdict()
 
     def match(self, record: Record) -> Match:
         judged, verdict = self._judged, self._verdict
         if judged is None and record in self._records:
-            verdict = judge(match := self._diff(record), self._template)
+            verdict = judge(match := self._diff(record), self._template, self._receipt)
             return dataclasses.replace(match, edits=verdict.edits, summaries=verdict.summaries)
         if judged and record is judged.record:
             common, runs = judged.common, verdict.runs

@@ -13,6 +13,7 @@ from scr.planning import recurrent
 from scr.planning.plan import Bounds, Plan
 from scr.planning.planner import make_plan, resume_plan
 from scr.planning.policy import Policy
+from scr.receipt import Receipt
 from scr.records.match import Match
 from scr.records.record import Record
 from scr.report import Reason
@@ -50,6 +51,7 @@ def choose(
     inherited: Sequence[Record] = (),
     resuming: bool = False,
     images: Images = (),
+    receipt: Receipt | None = None,
 ) -> Choice:
     """Return the best plan. The first of `records` wins a tie, and `known` caches their diffs.
 
@@ -58,7 +60,9 @@ def choose(
     retry = None if resuming else _retry(records, prompt)
     if retry:
         records, inherited = [retry.source], [retry.first_try, *inherited]
-    policy = Policy(records, prompt, images, settings, known, template, guarded=not resuming)
+    policy = Policy(
+        records, prompt, images, settings, known, template, receipt, guarded=not resuming
+    )
     best, score, matches = Choice(Plan(reason=Reason.FIRST_TURN)), (-NOWHERE, 0), []
     for record in (*records, *inherited):
         if record.length < score[0] or _good_enough(best, record, prompt):

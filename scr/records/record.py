@@ -11,6 +11,7 @@ from scr.diff import common_prefix
 from scr.images import Images
 from scr.pages.host import Parked
 from scr.pages.ledger import Pages
+from scr.receipt import Receipt
 from scr.report import State
 from scr.spans import Tokens
 
@@ -87,6 +88,7 @@ class Record:
     superseded: bool = False
     parked: Parked | None = None
     origin: Origin | None = None  # Only on a hybrid.
+    receipt: Receipt | None = None
 
     @classmethod
     def fresh(

@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 
 from scr.config import PAPER, InvalidInputError, Options, Settings
+from scr.context_edits import policy
 from scr.flops import FlopModel
 from scr.identity.clients import Owner
 from scr.records.match import Match
 from scr.replay.conversations import Conversations
+from scr.replay.editing import Editor, Sent
 from scr.replay.entry import Entry, LogError
 from scr.replay.memory import Boundless, Pooled
 from scr.replay.pictures import images_in
@@ -22,7 +24,8 @@ from scr.sessions.registry import SessionKey
 from scr.spans import Tokens
 
 ARMS = {"none": "no cache", "prefix": "prefix cache", "paper": "paper's rule", "scr": "SCR"}
-LIVE = {"live": "live server"}
+MORE_ARMS = {"unedited": "prefix cache, no edits", "live": "live server"}
+_NO_LIMIT = 1 << 40
 _EXCERPT_TOKENS, _MAX_EDITS, _COSTLIEST = 16, 16, 5
 _SALTS = ("cache_salt", "extra_key", "model")
 
@@ -30,6 +33,7 @@ _SALTS = ("cache_salt", "extra_key", "model")
 @dataclass(slots=True)
 class Outcome:
     entry: Entry
+    sent: Sent
     session: str
     generated: int
     reports: dict[str, Report]  # By arm.
@@ -64,6 +68,7 @@ class Totals:
             "prompt_tokens": prompt_tokens,
             "generated_tokens": outcome.generated,
             "edits": list(outcome.edits),
+            **({"context_edits": edited.to_json()} if (edited := outcome.sent.edited) else {}),
             **arms,
         }
         cost = arms["scr"]["modelled_flops" if self.model else "computed_tokens"]
@@ -76,16 +81,18 @@ class Totals:
         return [row for *_, row in sorted(self._costliest, reverse=True)]
 
     def table(self) -> list[list[str]]:
-        rows = [["", "prompt tokens computed", "of prefix cache"]]
+        """Under a policy, the shares are of what stock SGLang computes without it."""
+        base = "unedited" if "unedited" in self.tokens else "prefix"
+        share = "of unedited" if base == "unedited" else "of prefix cache"
+        rows = [["", "prompt tokens computed", share]]
         if self.model:
-            rows[0] += ["FLOPs (modelled)", "of prefix cache"]
+            rows[0] += ["FLOPs (modelled)", share]
         for arm, tokens in self.tokens.items():
-            rows.append(
-                [(ARMS | LIVE)[arm], f"{tokens:,}", f"{tokens / self.tokens['prefix']:.1%}"]
-            )
+            name = (ARMS | MORE_ARMS)[arm]
+            rows.append([name, f"{tokens:,}", f"{tokens / self.tokens[base]:.1%}"])
             if self.model:
                 flops = self.flops[arm]
-                rows[-1] += [f"{flops:.3e}", f"{flops / self.flops['prefix']:.1%}"]
+                rows[-1] += [f"{flops:.3e}", f"{flops / self.flops[base]:.1%}"]
         return rows
 
 
@@ -95,50 +102,53 @@ def analyse(
     settings: Settings,
     max_moves: int,
     pool_tokens: int | None = None,
+    context: int | None = None,
 ) -> Iterator[Outcome]:
     def server() -> Simulation:
         shape = settings, renderer.profile.recurrent
         memory = Pooled(*shape, pool_tokens) if pool_tokens else Boundless(*shape)
         return Simulation(memory, max_moves, renderer.template)
 
-    servers = {arm: server() for arm in ("prefix", "paper", "scr")}
+    context = min(context or renderer.context or _NO_LIMIT, pool_tokens or _NO_LIMIT)
+    editor, servers = Editor(renderer, context), {a: server() for a in ("prefix", "paper", "scr")}
+    unedited = server() if policy(settings.context_edits, context) else None
     paper = settings.model_copy(update={**PAPER, "hybrid_prefix": "recompute"})
     conversations = Conversations(settings.max_sessions)
     for entry in entries:
-        prompt = renderer.prompt(entry)
-        reply = renderer.reply(entry, prompt)
-        tokens = np.concatenate([prompt, reply[:-1]])  # The last is never fed to the model.
-        name = entry.session_id or conversations.assign(*renderer.messages(entry, prompt))
+        logged = renderer.prompt(entry)
+        name = entry.session_id or conversations.assign(*renderer.messages(entry, logged))
         salt, extra_key, model = (ascii(entry.body.get(field)) for field in _SALTS)
         agent, (api_key, user) = entry.body.get("agent"), entry.body.get("owner", Owner())
+        key = SessionKey(name, salt, extra_key, model, api_key, user, agent)
         plain = Reason.UNSUPPORTED_REQUEST if entry.body.get("media") else None
-        reports = {"none": Report(len(prompt), 0, (), Reason.NO_SESSION)}
         try:
             options = Options.parse(entry.body.get("scr"))
-            request = Request(
-                SessionKey(name, salt, extra_key, model, api_key, user, agent),
-                tokens,
-                len(prompt),
-                paper,
-                plain,
-                options.exact,
-                images_in(prompt),
-            )
-            reports["prefix"], _ = servers["prefix"].serve(
-                replace(request, plain=Reason.NO_SESSION)
-            )
+            own = options.override(settings)
+            sent = editor.send(entry, logged, own.context_edits)
+            prompt, reply = sent.prompt, renderer.reply(sent.entry, sent.prompt)
+            stock = _as_stock(key, prompt, reply, paper)
+            request = replace(stock, plain=plain, exact=options.exact, receipt=sent.receipt)
+            reports = {"none": Report(len(prompt), 0, (), Reason.NO_SESSION)}
+            if unedited:
+                reports["unedited"], _ = unedited.serve(_as_stock(key, logged, reply, paper))
+            reports["prefix"], _ = servers["prefix"].serve(stock)
             reports["paper"], _ = servers["paper"].serve(request)
-            reports["scr"], match = servers["scr"].serve(
-                replace(request, settings=options.override(settings))
-            )
+            reports["scr"], match = servers["scr"].serve(replace(request, settings=own))
+        except LogError:
+            raise
         except InvalidInputError as error:
             raise LogError(entry.line, str(error)) from None
         edits = {
             at: renderer.decode(prompt[at : at + _EXCERPT_TOKENS])
             for at in _edits(match, prompt)[:_MAX_EDITS]
         }
-        label = str(request.key.names[-1]) if entry.session_id else f"conversation {name}"
-        yield Outcome(entry, label, len(reply), reports, edits)
+        label = str(key.names[-1]) if entry.session_id else f"conversation {name}"
+        yield Outcome(entry, sent, label, len(reply), reports, edits)
+
+
+def _as_stock(key: SessionKey, prompt: Tokens, reply: Tokens, settings: Settings) -> Request:
+    tokens = np.concatenate([prompt, reply[:-1]])  # The last is never fed to the model.
+    return Request(key, tokens, len(prompt), settings, Reason.NO_SESSION, images=images_in(prompt))
 
 
 def _edits(match: Match | None, prompt: Tokens) -> list[int]:

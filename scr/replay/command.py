@@ -27,6 +27,7 @@ _MAX_POOL_TOKENS = 1 << 26
 _SESSIONS_WITHOUT_A_POOL = 1024  # Nothing else bounds the memory then.
 _SETTINGS = (
     "reuse",
+    "context_edits",
     "max_spans",
     "min_span_tokens",
     "repair_tokens",
@@ -57,6 +58,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--url", help="also send the requests to this `scr serve`; its key is SGLANG_API_KEY")
     add("--pool-tokens", type=int, metavar="N", help="model a KV pool of this size, and eviction")
     add("--kv-cache-dtype", choices=MAX_MOVES, default="bfloat16", help="sets the move limit")
+    add("--context-length", type=int, metavar="N", help="default: the server's, or the model's")
+    text = "the same as --scr-context-edits: also show what the policy saves"
+    add("--context-edits", dest="context_edits", action="append", metavar="POLICY", help=text)
     add_flags(parser, _SETTINGS)
     return parser
 
@@ -83,19 +87,24 @@ def main(argv: Sequence[str]) -> None:
         parser.error("--html would overwrite the log")
     if args.pool_tokens is not None and not 0 < args.pool_tokens <= _MAX_POOL_TOKENS:
         parser.error(f"--pool-tokens must be from 1 to {_MAX_POOL_TOKENS:,}")
+    if args.context_length is not None and args.context_length < 1:
+        parser.error("--context-length must be positive")
     live = LiveServer(args.url) if args.url else None
     settings = _settings(args, live)
     max_moves = live.info["scr"]["max_moves"] if live else MAX_MOVES[args.kv_cache_dtype]
     model = args.model or (live.info["model_path"] if live else DEFAULT_MODEL)
     renderer = Renderer(model)
+    context = args.context_length or (live.context if live else None)
     totals, page = Totals(renderer.profile.flops), Page()
 
     warnings: list[str] = []
+    rendered = 0
     if totals.model is None:
         warnings.append(f"the FLOP model does not cover {model}, so only tokens are counted")
     entries = read_log(args.log, warnings.append, settings, renderer.counter is not None)
     with tempfile.TemporaryFile("w+") as rows:  # So that an error leaves no half of a document.
-        for outcome in analyse(entries, renderer, settings, max_moves, args.pool_tokens):
+        for outcome in analyse(entries, renderer, settings, max_moves, args.pool_tokens, context):
+            rendered += "unedited" in outcome.reports and "messages" not in outcome.entry.body
             if live:
                 outcome.reports["live"] = live.report(outcome, renderer)
             row = totals.add(outcome)
@@ -103,6 +112,8 @@ def main(argv: Sequence[str]) -> None:
                 rows.write(("\n" if totals.requests == 1 else ",\n") + json.dumps(row))
             if args.html:
                 page.add(outcome)
+        if rendered:
+            warnings.append(f"{rendered:,} requests are rendered prompts, which no policy can edit")
         for warning in warnings:
             print(f"scr: {printable(warning)}", file=sys.stderr)
         if not totals.requests:

@@ -23,6 +23,7 @@ class Entry:
     Five more keys are ours. `owner` and `agent` complete its session's name. `images` lists each
     image's mark and its base64. `media` says that some other image or the like was left out.
     `joins_system` is what its route puts between system messages, if the template takes only one.
+    Two more may be there: its `own_edits`, and its `reply_tokens` if it asks for truncation.
     """
 
     line: int

@@ -6,6 +6,8 @@ import uuid
 import httpx
 
 from scr.config import InvalidInputError
+from scr.context_edits import OFF
+from scr.editing.truncation import UNUSABLE_TOKENS
 from scr.replay import pictures
 from scr.replay.analysis import Outcome
 from scr.replay.entry import Json, LogError
@@ -33,6 +35,7 @@ class LiveServer:
             raise InvalidInputError(f"--url: {str(error).splitlines()[0]}") from None
         if "scr" not in self.info:
             raise InvalidInputError("--url: that server does not use Suffix Cache Reuse")
+        self.context: int = self.info["max_req_input_len"] + UNUSABLE_TOKENS
 
     def report(self, outcome: Outcome, renderer: Renderer) -> Report:
         logged = outcome.entry.body
@@ -47,9 +50,11 @@ class LiveServer:
         route = "/v1/completions"
         if "messages" in logged:
             route, sources = "/v1/chat/completions", dict(logged["images"])
-            body["messages"] = [
-                _with_images(each, sources) for each in renderer.chat(outcome.entry)
-            ]
+            # The server applies a policy itself. Other edits have no field in a chat request.
+            policy = outcome.sent.policy
+            entry = outcome.sent.entry if policy is None else outcome.entry
+            body["messages"] = [_with_images(each, sources) for each in renderer.chat(entry)]
+            body["scr"] = {**(logged.get("scr") or {}), "context_edits": policy or OFF}
         elif logged.get("images"):
             raise LogError(outcome.entry.line, "--url can send images only in a chat request")
         try:

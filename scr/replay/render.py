@@ -49,6 +49,7 @@ class Renderer:
         except ValueError as error:
             raise InvalidInputError(f"--model: a config of {model} is not JSON: {error}") from None
         self.profile = Profile.of(config)
+        self.context: int | None = config.get("text_config", config).get("max_position_embeddings")
         self.counter = None  # Of images, if the server would reuse them.
         if self.profile.images:
             self.counter = pictures.Counter(folder, config["image_token_id"])
@@ -92,7 +93,8 @@ class Renderer:
         )
 
     def encode(self, text: str) -> Tokens:
-        return np.array(self.tokenizer.encode(text, add_special_tokens=False).ids, dtype=np.int64)
+        (encoding,) = self.tokenizer.encode_batch_fast([text], add_special_tokens=False)
+        return np.array(encoding.ids, dtype=np.int64)
 
     def decode(self, tokens: Tokens) -> str:
         readable = self.counter.readable(tokens) if self.counter else tokens

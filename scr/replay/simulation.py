@@ -12,6 +12,7 @@ from scr.naming.template import Template
 from scr.pages.ledger import Pages
 from scr.planning.plan import Bounds, Plan
 from scr.planning.select import Choice
+from scr.receipt import Receipt
 from scr.records.match import Match
 from scr.records.record import Record, Snapshot
 from scr.report import Reason, Report, State
@@ -32,6 +33,7 @@ class Request:
     plain: Reason | None = None  # Why it has no session.
     exact: bool = False
     images: Images = ()
+    receipt: Receipt | None = None
 
     @property
     def prompt(self) -> Tokens:
@@ -80,7 +82,8 @@ class Simulation:
             return Report(request.prompt_len, prefix_len, (), request.plain), None
 
         session = store.sessions.join(request.key, 0, fresh=request.exact)
-        own = SessionRequest(store, session, request.settings, self.template, images=request.images)
+        own = SessionRequest(store, session, request.settings, self.template)
+        own.images, own.receipt = request.images, request.receipt
         own.arrive(request.prompt)
         choice = Choice(Plan(reason=Reason.EXACT))
         if not request.exact:

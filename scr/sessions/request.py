@@ -12,6 +12,7 @@ from scr.images import Images
 from scr.naming.template import Template
 from scr.planning.plan import Bounds, shortest_run
 from scr.planning.select import Choice, choose
+from scr.receipt import Receipt
 from scr.records.match import Match
 from scr.records.record import Record
 from scr.report import Reason
@@ -46,6 +47,7 @@ class SessionRequest:
     keeps: bool = True  # It leaves a record.
     withheld: int = 0  # It leaves so many tokens at the prompt's end to its samples.
     images: Images = ()
+    receipt: Receipt | None = None
     reported: bool = False  # A report describes a prefill of it, which it must not contradict.
     kept: Record | None = None
     seconds: float = 0  # Spent on planning.
@@ -104,6 +106,7 @@ class SessionRequest:
             lineage=lineage,
             appends_to=match.record if match and match.appends else None,
             images=self.images,
+            receipt=self.receipt.to_keep() if self.receipt else None,
         )
 
     def _choose(self, prompt: Tokens, bounds_of: BoundsOf) -> Choice:
@@ -123,6 +126,7 @@ class SessionRequest:
             inherited=inherited,
             resuming=self.reported or self.sample,
             images=self.images,
+            receipt=self.receipt,
         )
         found_nothing = choice.plan.reason in (Reason.FIRST_TURN, Reason.NO_SURVIVING_SPAN)
         if found_nothing and index.lost_the_source_of(prompt):

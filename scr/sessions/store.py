@@ -14,6 +14,7 @@ from scr.config import Settings
 from scr.images import Images
 from scr.pages.eviction import Clock, EvictionOrder
 from scr.pages.ledger import NO_PAGES, PageLedger, Pages
+from scr.receipt import Receipt
 from scr.records.record import Record, Snapshot, WindowPages
 from scr.sessions.lineage import Lineage
 from scr.sessions.registry import Session, SessionRegistry
@@ -77,6 +78,7 @@ class SessionStore:
         lineage: Lineage | None = None,
         appends_to: Record | None = None,
         images: Images = (),
+        receipt: Receipt | None = None,
     ) -> Record | None:
         """Remember the first `remains.length` of `tokens`, unless the session has been closed."""
         if session.closed:
@@ -85,7 +87,7 @@ class SessionStore:
         base = (math.ceil(length / size) - len(remains.pages)) * size
         record = Record.fresh(tokens[:length], min(prompt_len, length), base, remains.pages, size)
         record.following = int(tokens[length]) if length < len(tokens) else None
-        record.images = images
+        record.images, record.receipt = images, receipt
         if lineage is not None:
             lineage.describe(record)
             snapshots = [*lineage.snapshots(), *snapshots]
@@ -128,7 +130,8 @@ class SessionStore:
         """Replace the record by its first `end` tokens, which the tree now has exactly."""
         session = self._owners[record]
         self.forget(record)
-        self.keep(session, record.start(end + 1), record.prompt_len, Remains(end))
+        tokens = record.start(end + 1)
+        self.keep(session, tokens, record.prompt_len, Remains(end), receipt=record.receipt)
 
     def _forget_covered(self, session: Session, new: Record, old: Record | None) -> None:
         """Forget the records that add nothing beside `new`, whose prompt appends to `old`."""

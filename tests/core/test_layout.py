@@ -24,6 +24,7 @@ MODULES = {
 # From the top down. A package may import only those of later rows.
 CORE = [
     ["cli", "agent", "replay"],
+    ["editing"],
     ["identity"],
     ["sessions"],
     ["planning"],

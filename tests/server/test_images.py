@@ -220,3 +220,17 @@ def test_the_moe_form(lab, editor, image):
         session, old = running.session(), join(image(), editor.text(90), image(), editor.text(90))
         session.send(old)
         assert images_reused(old[66:], session.send(old[66:])) == [True]
+
+
+def test_truncation_counts_images_as_the_model_will(server):
+    def shown(shade):
+        PIL.Image.new("RGB", (700, 500), (shade, 0, 0)).save(file := io.BytesIO(), "PNG")
+        url = "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
+        image = {"type": "input_image", "image_url": url, "detail": "auto"}
+        return [{"role": "user", "content": [image]}, {"role": "assistant", "content": "Seen."}]
+
+    items = [*join(*map(shown, range(16))), {"role": "user", "content": "And now?"}]
+    body = {"model": str(server.model), "input": items, "max_output_tokens": 4}
+    assert "longer than" in server.client.http.post("/v1/responses", json=body).text
+    response = server.client.post("/v1/responses", **body, truncation="auto").json()
+    assert 2048 < response["usage"]["input_tokens"] < 4096

@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import pytest
+from support.agents import clear, working
 from support.servers import ROOT
 
 from scrbench.client import Client, RequestError
@@ -79,3 +80,12 @@ def test_three_spans_run_in_one_forward_pass(smol, editor):
     assert f"#new-token: {report.computed_tokens}," in passes[0]
     assert f"#cached-token: {len(edited) - report.computed_tokens}," in passes[0]
     smol.assert_exact(edited)
+
+
+def test_nothing_is_cleared_unless_asked_and_the_metric_counts_what_is(smol):
+    body = {"model": "any", "messages": working(6, lines=2), "max_tokens": 1, "session_id": "edits"}
+    plain = smol.client.post("/v1/chat/completions", **body).json()
+    assert "context_edits" not in plain["sglext"]["scr"]
+    edited = smol.client.post("/v1/chat/completions", **body, scr={"context_edits": [clear()]})
+    removed = plain["usage"]["prompt_tokens"] - edited.json()["usage"]["prompt_tokens"]
+    assert smol.client.metrics()["removed_tokens_total"] == removed > 50

@@ -42,7 +42,7 @@ def requests(conversation):
 
 def calls(message):
     return [
-        (c["id"], "cat", json.loads(c["function"]["arguments"]))
+        (c["id"], c["function"]["name"], json.loads(c["function"]["arguments"]))
         for c in message.get("tool_calls", ())
     ]
 
@@ -73,7 +73,7 @@ def messages_body(messages, tools):
             {
                 "name": t["name"],
                 "description": t["description"],
-                "input_schema": SCHEMA,
+                "input_schema": t["parameters"],
                 "strict": False,
             }
             for t in tools

@@ -5,8 +5,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from scr.config import Options
+from scr.context_edits import ContextEdits
+from scr.editing.editor import Edited, Orders
 from scr.identity.clients import Name, Owner
+from scr.receipt import Receipt
 from scr_sglang.api.routes import Style
+
+SCOPE_KEY = "scr.exchange"  # For code on a thread that does not inherit `current`.
 
 
 @dataclass(eq=False, slots=True)
@@ -27,6 +32,18 @@ class Exchange:
     affinity: str = ""  # Requests that have the same go to the same replica.
     conversation: int | None = None  # What its tool calls will prove, if it has no session id.
     prompts: list[PromptReport] = field(default_factory=list)
+
+    body: dict[str, Any] = field(default_factory=dict)
+    own_edits: ContextEdits = field(default_factory=ContextEdits)
+    orders: Orders = field(default_factory=Orders)
+    measured: bool = False  # Its text has been tokenised before it is rendered for the model.
+    edited: Edited | None = None
+    receipt: Receipt | None = None
+    harmony_request: Any = None  # Made ahead of SGLang's call, off the event loop.
+
+    @property
+    def reports_edits(self) -> bool:
+        return bool(self.orders) or self.own_edits != ContextEdits()
 
 
 current: ContextVar[Exchange | None] = ContextVar("exchange", default=None)

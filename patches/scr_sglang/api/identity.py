@@ -8,6 +8,7 @@ import orjson
 from cachetools import LRUCache
 from fastapi import HTTPException
 
+from scr import context_edits
 from scr.config import InvalidInputError, Options, Settings
 from scr.identity import clients
 from scr.identity.clients import Name, digest
@@ -91,7 +92,12 @@ def _identify(
         exchange.affinity = exchange.owner.user or str(exchange.conversation or "")
         if not exchange.affinity and _names_one_chat(exchange.scope, body):
             exchange.affinity = exchange.scope
-    exchange.style = style
+    if style in (Style.MESSAGES, Style.COUNT) and body.get("context_management") is not None:
+        try:
+            exchange.own_edits = context_edits.parse(body["context_management"])
+        except ValueError as error:
+            raise InvalidInputError(str(error)) from None
+    exchange.style, exchange.body = style, body
 
 
 def _names_one_chat(scope: str, body: dict[str, Any]) -> bool:

@@ -8,10 +8,10 @@ from starlette.datastructures import MutableHeaders
 from starlette.middleware import Middleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from scr_sglang.api.exchange import Exchange, current
+from scr_sglang.api.exchange import SCOPE_KEY, Exchange, current
 from scr_sglang.api.identity import responded
 from scr_sglang.api.routes import Style
-from scr_sglang.api.usage import write_reports
+from scr_sglang.api.usage import write_edits, write_reports
 
 # In a JSON string every quote is escaped, so no generated text can match these.
 _CHOICE_ENDS = re.compile(rb'"finish_reason": ?"|"choices": ?\[\]')
@@ -36,7 +36,7 @@ class ReportMiddleware:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        exchange = Exchange()
+        exchange = scope[SCOPE_KEY] = Exchange()
         token = current.set(exchange)
         try:
             await self._app(scope, receive, _Response(exchange, send).send)
@@ -104,5 +104,8 @@ class _Response:
         reports = [prompt.value for prompt in self._exchange.prompts if prompt.value]
         if not reports or self._exchange.style is None:
             return text.strip()
-        write_reports(body[inside] if inside else body, self._exchange.style, reports)
+        response = body[inside] if inside else body
+        write_reports(response, self._exchange.style, reports)
+        if self._exchange.reports_edits:
+            write_edits(response, self._exchange)
         return orjson.dumps(body)

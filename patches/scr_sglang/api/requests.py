@@ -30,6 +30,8 @@ def issue_ticket(tokenized: Any, manager: Any, obj: Any, *args: Any, **kwargs: A
             scope=exchange.scope,
             conversation=exchange.conversation,
             options=exchange.options,
+            # A built-in tool's later prompts are not what the receipt describes.
+            receipt=None if exchange.prompts and exchange.harmony_request else exchange.receipt,
             issued=time.monotonic(),
         )
         # A subagent goes where its parent is.

@@ -12,6 +12,7 @@ class Style(Enum):
     COMPLETIONS = auto()
     RESPONSES = auto()
     MESSAGES = auto()
+    COUNT = auto()  # It generates nothing, but counts a prompt as `MESSAGES` would edit it.
     OLLAMA = auto()
 
 
@@ -25,6 +26,7 @@ ROUTES = {
     "openai_v1_completions": Style.COMPLETIONS,
     "v1_responses_request": Style.RESPONSES,
     "anthropic_v1_messages": Style.MESSAGES,
+    "anthropic_v1_count_tokens": Style.COUNT,
     "ollama_chat": Style.OLLAMA,
     "ollama_generate": Style.OLLAMA,
 }

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from scr.editing.editor import Edited
+from scr_sglang.api.exchange import Exchange
 from scr_sglang.api.routes import Style
 
 _DETAILS = {
@@ -22,3 +24,12 @@ def write_reports(response: dict[str, Any], style: Style, reports: list[dict[str
         usage |= {"input_tokens": reports[0]["computed_tokens"], "cache_read_input_tokens": cached}
     elif details := _DETAILS.get(style):
         usage[details] = {**(usage.get(details) or {}), "cached_tokens": cached}
+
+
+def write_edits(response: dict[str, Any], exchange: Exchange) -> None:
+    """Add what the context edits did to the report, and on Messages to Anthropic's own field."""
+    edited = exchange.edited or Edited([])
+    own = {**edited.to_json(), "left_out": list(exchange.own_edits.left_out)}
+    response["sglext"]["scr"] = {**response["sglext"]["scr"], "context_edits": own}
+    if exchange.style is Style.MESSAGES:
+        response["context_management"] = {"applied_edits": edited.applied}

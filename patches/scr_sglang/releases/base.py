@@ -53,6 +53,10 @@ class Release(ABC):
         """Return whether some of the prompt's tokens attend to later ones."""
         return False
 
+    def drop_messages(self, request: Any, dropped: set[int]) -> None:
+        """Renumber what a chat request knows of its messages, now that these have gone."""
+        return
+
     def mend_backend(self, backend: Any) -> None:
         """Work around the release's faults in the attention backend that prefills."""
         return

@@ -72,6 +72,11 @@ class Release10(Release):
         runner.runner_ids.bind_own_plan(forward_batch)
         return {name: getattr(forward_batch, name) for name in ("iteration_ids", "iteration_cols")}
 
+    def drop_messages(self, request: Any, dropped: set[int]) -> None:
+        joined = request._joined_assistant_indices - dropped
+        renumbered = (index - sum(gone < index for gone in dropped) for index in joined)
+        request._joined_assistant_indices = frozenset(renumbered)
+
     def attends_both_ways(self, req: Any) -> bool:
         return bool(req.bidir_prefix_len >= 0)
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from cachetools import LRUCache
 
+from scr import context_edits
 from scr.config import Settings
 from scr.identity import clients
 from scr.replay.entry import Entry, Json, Notes, Prompt
@@ -97,6 +98,10 @@ class Bodies(Reader):
             raise ValueError("a chat request needs a list of `messages`")
         if messages.is_messages(body):
             fields |= messages.convert(body, chat)
+            if body.get("context_management") is not None:
+                fields["own_edits"] = context_edits.parse(body["context_management"])
+                for kind in fields["own_edits"].left_out:
+                    self._notes.add(f"left out a context edit of type {kind!a}, as the server does")
         else:
             chat.add_chat(body["messages"])
         return self.entry(chat, fields, reply)
@@ -110,6 +115,9 @@ class Bodies(Reader):
             self._notes.add("the log lacks the previous response, so the counts are too low")
         fields |= responses.convert(body, chat, earlier)
         fields |= {} if fields["session_id"] else session
+        if body.get("truncation") == "auto":
+            limit = body.get("max_output_tokens")
+            fields["reply_tokens"] = None if limit is None else int(limit)
         if response.get("id") and body.get("store") is not False:
             history = [*chat.messages[bool(body.get("instructions")) :], *filter(None, [reply])]
             session = {key: fields[key] for key in ("session_id", "agent")}

@@ -1,0 +1,1 @@
+"""Apply context edits in the HTTP process, before a prompt is rendered for the model."""

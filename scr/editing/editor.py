@@ -1,0 +1,97 @@
+"""Edit a request's messages. The result depends on the request alone, here and in `scr replay`."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from scr.context_edits import ClearThinking, ContextEdit, ContextEdits
+from scr.editing import clearing
+from scr.editing.conversation import Conversation, Ruler
+from scr.editing.dialects import Json
+from scr.editing.truncation import Truncation
+from scr.report import Edit
+
+
+@dataclass(frozen=True, slots=True)
+class Orders:
+    """These say what to do with one request."""
+
+    edits: tuple[ContextEdit, ...] = ()
+    by_policy: bool = False  # The client has not asked for those edits.
+    room: int | None = None  # The most tokens that the prompt may have, if it may be truncated.
+
+    @classmethod
+    def of(cls, own: ContextEdits, policy: Iterable[ContextEdit], room: int | None) -> "Orders":
+        """Claude Code always says to keep all thinking. That is heeded, but is no edit."""
+        if own.edits:
+            return cls(own.edits, False, room)
+        edits = (e for e in policy if not (own.keeps_thinking and isinstance(e, ClearThinking)))
+        return cls(tuple(edits), True, room)
+
+    def __bool__(self) -> bool:
+        return bool(self.edits) or self.room is not None
+
+
+@dataclass(slots=True)
+class Edited:
+    messages: list[Json]
+    applied: list[Json] = field(default_factory=list)  # As Anthropic's `applied_edits`.
+    dropped: set[int] = field(default_factory=set)  # Messages, by their index.
+    removed_tokens: int = 0
+    removed: dict[Edit, set[int]] = field(default_factory=dict)  # Pieces, by their number.
+
+    def to_json(self) -> Json:
+        return {
+            "applied_edits": self.applied,
+            "dropped_messages": len(self.dropped),
+            "removed_tokens": self.removed_tokens,
+        }
+
+
+def edit(conversation: Conversation, orders: Orders, ruler: Ruler) -> Edited:
+    """Apply the edits in order, and then truncate. No prompt is measured twice, or without need."""
+    ruler, edited = _remembering(ruler), Edited(conversation.messages)
+    cleared: set[int] = set()
+    left = dict(enumerate(conversation.messages))
+    for each in orders.edits:
+        if isinstance(each, ClearThinking):
+            kind, unit = Edit.REASONING, "cleared_thinking_turns"
+            groups, least = clearing.old_thinking(conversation, each)
+        else:
+            kind, unit = Edit.TOOL_OUTPUT, "cleared_tool_uses"
+            groups, least = clearing.old_tool_uses(
+                conversation, each, ruler.prompt, spare_unread=orders.by_policy
+            )
+        if not (groups := [group for group in groups if not group <= cleared]):
+            continue
+        after = conversation.without(cleared.union(*groups))
+        messages = list(after.values())
+        tokens = max(ruler.prompt(edited.messages) - ruler.prompt(messages), 0)
+        if tokens >= least:
+            left, edited.messages = after, messages
+            cleared.update(*groups)
+            edited.removed.setdefault(kind, set()).update(*groups)
+            edited.applied.append(
+                {"type": each.type, unit: len(groups), "cleared_input_tokens": tokens}
+            )
+    if orders.room is not None:
+        rest = Conversation(edited.messages, conversation.dialect)
+        if dropped := Truncation(rest, orders.room, ruler).dropped():
+            gone = edited.dropped = {index for place, index in enumerate(left) if place in dropped}
+            edited.messages = [message for index, message in left.items() if index not in gone]
+            homes = enumerate(conversation.homes)
+            edited.removed[Edit.OLD_TURNS] = {number for number, home in homes if home in gone}
+    if edited.removed:
+        edited.removed_tokens = ruler.prompt(conversation.messages) - ruler.prompt(edited.messages)
+    return edited
+
+
+def _remembering(ruler: Ruler) -> Ruler:
+    # A key is the messages' identities, so each entry holds on to its messages.
+    known: dict[tuple[int, ...], tuple[int, list[Json]]] = {}
+
+    def prompt(messages: list[Json]) -> int:
+        if (key := tuple(map(id, messages))) not in known:
+            known[key] = ruler.prompt(messages), messages
+        return known[key][0]
+
+    return ruler._replace(prompt=prompt)
