@@ -1,6 +1,6 @@
 """A receipt tells the planner what a client sent, and what the server took out of it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from scr.report import Edit
 
@@ -10,11 +10,10 @@ class Receipt:
     setup: str  # A digest of the instructions, the tools and all else that is no turn.
     prefixes: tuple[str, ...]  # Digests of the conversation up to each of its last messages.
     removed: dict[Edit, str] = field(default_factory=dict)  # In hex, a bit for each piece.
-    removed_tokens: int = 0
 
     def to_keep(self) -> "Receipt":
         """Return what a record needs of it."""
-        return Receipt(self.setup, self.prefixes[-1:], self.removed)
+        return replace(self, prefixes=self.prefixes[-1:])
 
     def made_room_since(self, earlier: "Receipt") -> Edit | None:
         """Return what the server has newly removed, if the client has only appended.

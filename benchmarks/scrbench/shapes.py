@@ -20,6 +20,19 @@ SHAPES: dict[str, dict[str, Any]] = {
         "vocab_size": 151_936,
         "tie_word_embeddings": True,
     },
+    # Attention costs it as much as its weights do at 1,500 tokens, an eighth of Qwen3-4B's 12,000.
+    "small": {
+        "model_type": "qwen3",
+        "architectures": ["Qwen3ForCausalLM"],
+        "num_hidden_layers": 4,
+        "hidden_size": 256,
+        "intermediate_size": 768,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 1,
+        "head_dim": 64,
+        "vocab_size": 49_216,
+        "tie_word_embeddings": True,
+    },
     "qwen3.6-27b": {
         "model_type": "qwen3_5_text",
         "architectures": ["Qwen3_5ForCausalLM"],

@@ -48,7 +48,7 @@ def table() -> list[Hook]:
         ("tokenizer", f"{chat}._convert_to_internal_request", AROUND,
          "api.editing.openai:convert_chat", "see whether to edit a chat completion"),
         ("tokenizer", f"{chat}._process_messages", AROUND,
-         "api.editing.openai:process_messages", "edit the messages of a chat or of Responses"),
+         "api.editing.openai:process_messages", "edit a chat or Responses, and count the result"),
         ("tokenizer", "entrypoints.openai.parallel_prompt_encode.parallel_prompt_encode", AROUND,
          "api.editing.encoding:encode", "tokenise no text twice for the sake of an edit"),
         *((role, f"{release.media_types}.MultimodalDataItem.set_pad_value", AROUND,

@@ -47,7 +47,7 @@ class Observer:
 
     def admitted(self, request: SessionRequest | None, report: Report, *, diffed: bool) -> None:
         seconds = request.seconds if request else 0
-        removed = request.receipt.removed_tokens if request and request.receipt else 0
+        removed = request.removed_tokens if request else 0
         if self.log_requests:
             session = request and str(request.session.key.names[-1]).encode(errors="replace")
             logger.info(

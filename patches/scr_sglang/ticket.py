@@ -22,6 +22,7 @@ class Ticket(BaseModel):
     conversation: int | None = None  # The same for all requests that its tool calls connect.
     options: Options
     receipt: Receipt | None = None
+    removed_tokens: int = 0  # By context edits.
     issued: float  # The HTTP process's clock, so that all ranks expire sessions alike.
 
 

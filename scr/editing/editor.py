@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 from scr.context_edits import ClearThinking, ContextEdit, ContextEdits
 from scr.editing import clearing
@@ -33,11 +34,28 @@ class Orders:
 
 @dataclass(slots=True)
 class Edited:
+    """Its counts are whole after `rendered`. The caller renders the result anyway."""
+
     messages: list[Json]
-    applied: list[Json] = field(default_factory=list)  # As Anthropic's `applied_edits`.
     dropped: set[int] = field(default_factory=set)  # Messages, by their index.
-    removed_tokens: int = 0
     removed: dict[Edit, set[int]] = field(default_factory=dict)  # Pieces, by their number.
+    clearings: list[Json] = field(default_factory=list)
+    sizes: list[int] = field(
+        default_factory=list
+    )  # Of the prompt: before each step, and after all.
+
+    def rendered(self, prompt_tokens: int) -> None:
+        self.sizes.append(prompt_tokens)
+
+    @property
+    def applied(self) -> list[Json]:
+        """Return Anthropic's `applied_edits`."""
+        steps = zip(self.clearings, pairwise(self.sizes), strict=False)
+        return [own | {"cleared_input_tokens": max(old - new, 0)} for own, (old, new) in steps]
+
+    @property
+    def removed_tokens(self) -> int:
+        return self.sizes[0] - self.sizes[-1] if self.sizes else 0
 
     def to_json(self) -> Json:
         return {
@@ -63,25 +81,21 @@ def edit(conversation: Conversation, orders: Orders, ruler: Ruler) -> Edited:
             )
         if not (groups := [group for group in groups if not group <= cleared]):
             continue
-        after = conversation.without(cleared.union(*groups))
-        messages = list(after.values())
-        tokens = max(ruler.prompt(edited.messages) - ruler.prompt(messages), 0)
-        if tokens >= least:
-            left, edited.messages = after, messages
+        size, after = ruler.prompt(edited.messages), conversation.without(cleared.union(*groups))
+        if not least or size - ruler.prompt(list(after.values())) >= least:
+            left, edited.messages = after, list(after.values())
             cleared.update(*groups)
             edited.removed.setdefault(kind, set()).update(*groups)
-            edited.applied.append(
-                {"type": each.type, unit: len(groups), "cleared_input_tokens": tokens}
-            )
+            edited.clearings.append({"type": each.type, unit: len(groups)})
+            edited.sizes.append(size)
     if orders.room is not None:
         rest = Conversation(edited.messages, conversation.dialect)
         if dropped := Truncation(rest, orders.room, ruler).dropped():
+            edited.sizes.append(ruler.prompt(edited.messages))
             gone = edited.dropped = {index for place, index in enumerate(left) if place in dropped}
             edited.messages = [message for index, message in left.items() if index not in gone]
             homes = enumerate(conversation.homes)
             edited.removed[Edit.OLD_TURNS] = {number for number, home in homes if home in gone}
-    if edited.removed:
-        edited.removed_tokens = ruler.prompt(conversation.messages) - ruler.prompt(edited.messages)
     return edited
 
 

@@ -25,8 +25,7 @@ def receipt_for(body: Json, conversation: Conversation, edited: Edited) -> Recei
     except orjson.JSONEncodeError:  # It reads JSON that is nested more deeply than it can write.
         return None
     removed = {kind: f"{sum(1 << n for n in own):x}" for kind, own in edited.removed.items()}
-    tokens = max(edited.removed_tokens, 0)
-    return Receipt(setup, tuple(prefixes[-_PREFIXES:]), removed, tokens) if prefixes else None
+    return Receipt(setup, tuple(prefixes[-_PREFIXES:]), removed) if prefixes else None
 
 
 def _digests(body: Json, conversation: Conversation) -> tuple[str, list[str]]:

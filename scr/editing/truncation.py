@@ -15,7 +15,8 @@ from scr.editing.dialects import Json, Kind, text_of
 UNUSABLE_TOKENS = 6  # By so many, SGLang's longest input falls short of its context or its pool.
 
 _FRAMING_TOKENS = 6  # About what a template puts around a message.
-_STEPS = 3  # A step is from a sixth to a third of the room that turns have.
+_SAMPLE_CHARS = 128
+_STEPS = 3  # A step is at most a third of the room that turns have.
 
 
 def room_for_a_prompt(context: int, reply_tokens: int | None) -> int:
@@ -81,11 +82,12 @@ class Truncation:
                 tokens += self._size(self._messages[index])
 
     def _step(self) -> int:
-        """It is a power of two, so that a clock in the instructions does not change it."""
+        """It is rounded down to two bits, so that a clock in the instructions seldom changes it."""
         first = next(iter(self._kinds))
         least = [m for i, m in enumerate(self._messages) if i == first or i not in self._kinds]
         room = self._room - self._measure(least) + self._size(self._messages[first])
-        return 1 << (max(room // _STEPS, 1).bit_length() - 1)
+        step = max(room // _STEPS, 2)
+        return step - step % (1 << (step.bit_length() - 2))
 
     def _fits(self, cut: int) -> bool:
         gone = self._before(cut)
@@ -97,4 +99,8 @@ class Truncation:
         return self._ruler.prompt(messages) + sum(map(self._ruler.media, messages))
 
     def _size(self, message: Json) -> int:
-        return _FRAMING_TOKENS + self._ruler.text(text_of(message)) + self._ruler.media(message)
+        """Estimate the message's tokens from a piece in its middle."""
+        text = text_of(message)
+        sample = text[max(len(text) - _SAMPLE_CHARS, 0) // 2 :][:_SAMPLE_CHARS]
+        tokens = self._ruler.text(sample) * len(text) // max(len(sample), 1)
+        return _FRAMING_TOKENS + tokens + self._ruler.media(message)

@@ -65,5 +65,5 @@ class Editor:
             ) from None
         receipt = receipt_for({key: body.get(key) for key in _SETUP}, conversation, edited)
         alone = setting if orders.by_policy and not edited.dropped else None
-        messages = edited.messages
-        return Sent(having(messages), render(messages), edited if orders else None, receipt, alone)
+        edited.rendered(len(prompt := render(edited.messages)))
+        return Sent(having(edited.messages), prompt, edited if orders else None, receipt, alone)

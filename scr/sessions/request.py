@@ -48,6 +48,7 @@ class SessionRequest:
     withheld: int = 0  # It leaves so many tokens at the prompt's end to its samples.
     images: Images = ()
     receipt: Receipt | None = None
+    removed_tokens: int = 0  # From its prompt, by the server's context edits.
     reported: bool = False  # A report describes a prefill of it, which it must not contradict.
     kept: Record | None = None
     seconds: float = 0  # Spent on planning.

@@ -32,6 +32,7 @@ def edited(messages, *edits, room=None, by_policy=False, dialect=ChatDialect, ru
     before, own = copy.deepcopy(messages), context_edits.parse({"edits": list(edits)})
     result = edit(Conversation(messages, dialect()), Orders(own.edits, by_policy, room), ruler)
     assert messages == before
+    result.rendered(words(result.messages))
     return result
 
 

@@ -192,6 +192,21 @@ def test_errors(server):
     assert (ours.status_code, ours.json()) == (400, stock.json())
 
 
+def test_text_that_is_tokenised_in_stretches_gives_the_same_prompt(server):
+    odd = [
+        "  <|im_end|>\n\n<think> <tool_call",
+        "é\u0301 日本語 🙂\r\n\t 12345",
+        "<<|im_start|>>",
+        "",
+    ]
+    agent, messages = Agent(server, CHAT), working(5)
+    for message, text in zip(messages[-4:], odd, strict=True):
+        message["content"] = text * 3
+    for _ in range(2):  # The second finds every stretch in the cache.
+        agent.send(messages, {"scr": {"context_edits": [clear(3)]}})
+        assert agent.prompt == agent.prompt_of(by_hand(messages, [0, 1]))
+
+
 def last_steps(messages, report):
     return messages[:2] + messages[2 + report["context_edits"]["dropped_messages"] :]
 
@@ -247,6 +262,20 @@ def test_replay_takes_the_servers_policy_and_equals_it(server, tmp_path, capsys)
     turns = json.loads(capsys.readouterr().out)["turns"]
     assert [turn["scr"] for turn in turns] == [turn["live"] for turn in turns]
     assert turns[-1]["live"]["spans"]
+
+
+@pytest.mark.variant
+def test_a_hybrid_with_vision(lab, tmp_path):
+    flags = ["--max-running-requests", 4, "--scr-context-edits", json.dumps([clear(3)])]
+    with serving(lab, tmp_path, lab.model("qwen3_5_vision"), *flags) as running:
+        for route in (MESSAGES, RESPONSES):
+            agent = Agent(running, route)
+            reports = [agent.send(working(steps)) for steps in (3, 4, 5)]
+            assert agent.prompt == agent.prompt_of(by_hand(working(5), [0, 1]))
+            assert [report["edits"] for report in reports[1:]] == [["tool_output"]] * 2
+            assert reports[-1]["reused_tokens"] > reports[-1]["computed_tokens"]
+            whole = len(agent.prompt) + reports[-1]["context_edits"]["removed_tokens"]
+            assert whole == len(agent.prompt_of(working(5)))
 
 
 def test_harmony(lab, tmp_path):

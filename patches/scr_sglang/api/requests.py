@@ -32,6 +32,7 @@ def issue_ticket(tokenized: Any, manager: Any, obj: Any, *args: Any, **kwargs: A
             options=exchange.options,
             # A built-in tool's later prompts are not what the receipt describes.
             receipt=None if exchange.prompts and exchange.harmony_request else exchange.receipt,
+            removed_tokens=max(exchange.edited.removed_tokens, 0) if exchange.edited else 0,
             issued=time.monotonic(),
         )
         # A subagent goes where its parent is.

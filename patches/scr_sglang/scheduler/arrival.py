@@ -43,7 +43,7 @@ def _join_session(cache: ScrCache, req: Req, received: Any, ticket: Ticket) -> R
     session = cache.store.sessions.join(key, ticket.issued, fresh=options.exact and not sample)
     settings = options.override(cache.settings)
     request = SessionRequest(cache.store, session, settings, cache.template, sample)
-    request.receipt = ticket.receipt
+    request.receipt, request.removed_tokens = ticket.receipt, ticket.removed_tokens
     if several and cache.recurrent:
         _share_a_state(req, received, request)
 

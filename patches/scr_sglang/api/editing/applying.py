@@ -4,8 +4,6 @@ from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from sglang.srt.entrypoints.openai import parallel_prompt_encode
-
 from scr.context_edits import policy
 from scr.editing.conversation import Conversation, Ruler
 from scr.editing.dialects import Dialect, Json
@@ -70,8 +68,7 @@ def apply(
             measuring.reset(token)
 
     def text(own: str) -> int:
-        options = {"add_special_tokens": False}
-        return len(parallel_prompt_encode.parallel_prompt_encode(manager.tokenizer, own, options))
+        return len(manager.tokenizer.encode(own, add_special_tokens=False))
 
     try:
         ruler = Ruler(prompt, text, ImageTokens(getattr(manager, "processor", None)))

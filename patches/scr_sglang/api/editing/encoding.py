@@ -10,19 +10,16 @@ from collections.abc import Callable, Hashable
 from itertools import pairwise
 from typing import Any
 
-from cachetools import TTLCache
+from cachetools import LRUCache
 from sglang.srt.entrypoints.openai import parallel_prompt_encode as stock
 from sglang.srt.environ import envs
 
 from scr_sglang.api.exchange import current
-from scr_sglang.api.identity import SETTINGS
 
 _CACHE_BYTES, _ENTRY_BYTES = 1 << 27, 400
 
 _lock = threading.Lock()
-_known: TTLCache[Hashable, tuple[bytes, int]] = TTLCache(
-    _CACHE_BYTES, SETTINGS.session_ttl, getsizeof=lambda entry: entry[1]
-)
+_known: LRUCache[Hashable, tuple[bytes, int]] = LRUCache(_CACHE_BYTES, lambda entry: entry[1])
 
 
 def encode(

@@ -11,7 +11,7 @@ from sglang.srt.entrypoints.harmony_utils import render_for_completion
 from sglang.srt.entrypoints.openai.protocol import ChatCompletionMessageParam
 
 from scr.editing.dialects import ChatDialect, HarmonyDialect
-from scr_sglang.api.editing.applying import Route, apply, orders_for
+from scr_sglang.api.editing.applying import Route, apply, measuring, orders_for
 from scr_sglang.api.exchange import SCOPE_KEY, Exchange, current
 from scr_sglang.api.routes import Style
 from scr_sglang.releases import release
@@ -60,7 +60,12 @@ def process_messages(
         request.messages = apply(exchange, serving.tokenizer_manager, request.messages, route)
         if exchange.edited and exchange.edited.dropped:
             release.drop_messages(request, exchange.edited.dropped)
-    return original(serving, request, is_multimodal, **options)
+    result = original(serving, request, is_multimodal, **options)
+    if exchange is not None and exchange.edited and exchange.edited.removed and not measuring.get():
+        # For a model with vision, one of SGLang's conversation templates gives only text.
+        ids = result.prompt_ids or serving.tokenizer_manager.tokenizer.encode(result.prompt)
+        exchange.edited.rendered(len(ids))
+    return result
 
 
 async def create_responses(
@@ -93,4 +98,6 @@ def _prepare_harmony(exchange: Exchange, serving: Any, request: Any, previous: A
 
     route = Route(HarmonyDialect(), HarmonyMessage.to_dict, HarmonyMessage.from_dict, render)
     ids = render(apply(exchange, serving.tokenizer_manager, whole, route))
+    if exchange.edited:
+        exchange.edited.rendered(len(ids))
     exchange.harmony_request = whole, [ids], [ids]
