@@ -80,11 +80,7 @@ def scr_flags(scale: float) -> list[str]:
 
 def replay(args: argparse.Namespace, model: Path, agents: list[coding.Agent]) -> None:
     with (log := model / "log.jsonl").open("w") as file:
-        for agent in agents:
-            for length in agent.requests():
-                body = {"session_id": agent.name, "messages": agent.messages[:]}
-                response = {"choices": [{"message": agent.replied(agent.text(length))}]}
-                print(json.dumps({"body": body, "response": response}), file=file)
+        file.writelines(f"{json.dumps(line)}\n" for agent in agents for line in agent.log())
     words = ["replay", str(log), "--model", str(model), *scr_flags(args.scale), *args.server_flags]
     sys.exit(subprocess.call([sys.executable, "-m", "scr", *words]))
 

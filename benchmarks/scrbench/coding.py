@@ -148,6 +148,13 @@ class Agent:
                 call = {"tool_call_id": unanswered.pop(0)} if role == "tool" and unanswered else {}
                 self.messages.append({"role": role, "content": self.text(content), **call})
 
+    def log(self) -> Iterator[Json]:
+        """Yield the whole session as `scr replay` reads it."""
+        for length in self.requests():
+            body = {"session_id": self.name, "messages": self.messages[:]}
+            reply = self.replied(self.text(length))
+            yield {"body": body, "response": {"choices": [{"message": reply}]}}
+
     def replied(self, text: str) -> Json:
         """Append the reply, whose first words count as its reasoning."""
         reasoning, calls = self._due

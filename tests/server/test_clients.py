@@ -189,6 +189,19 @@ def test_a_shape_with_fewer_and_narrower_layers(lab, editor, tmp_path, shape):
         assert running.client.generate(old[20:], 1, session_id="a").report.spans
 
 
+@pytest.mark.slow
+def test_the_benchmarks_of_context_editing(tmp_path):
+    out = tmp_path / "out"
+    flags = ["--scale", 0.02, "--agents", 2, "--batches", 0, "--out", out]
+    output(sys.executable, ROOT / "benchmarks/context_edits.py", *flags)
+    stock, clearing, ours = json.loads(out.with_suffix(".json").read_text())["results"].values()
+    assert ours["mean_prompt_tokens"] < stock["mean_prompt_tokens"]
+    assert ours["computed_tokens"] < clearing["computed_tokens"]
+    flags = ["--tokens", 8000, "--messages", 40, "--repeats", 2, "--out", out]
+    output(sys.executable, ROOT / "benchmarks/editing_cost.py", *flags)
+    assert len(json.loads(out.read_text())["results"]) == 20
+
+
 def test_fidelity(benchmark):
     arms = benchmark("fidelity", "--tasks needle --cases 2 --sweep")["needle"]
     assert arms["exact"]["kl"]["mean"] == 0 < arms["default"]["kl"]["mean"]

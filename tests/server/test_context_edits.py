@@ -23,7 +23,8 @@ pytestmark = [pytest.mark.release, pytest.mark.cpu_only]
 
 CHAT, MESSAGES, RESPONSES = "/v1/chat/completions", "/v1/messages", "/v1/responses"
 CONTEXT, POLICY = 3072, [clear(3, 1000, clear_tool_inputs=["tool_1"])]
-PARSERS = ["--tool-call-parser", "qwen25", "--reasoning-parser", "qwen3"]
+PARSERS = ["--tool-call-parser", "qwen", "--reasoning-parser", "qwen3"]
+TOO_LONG = "longer than|exceeds"
 OFF = {"scr": {"context_edits": "off"}}
 
 
@@ -40,6 +41,8 @@ def serving(lab, folder, model, *flags, env=None):
 def server(lab, tmp_path_factory):
     folder = tmp_path_factory.mktemp("edits")
     model = chats.with_template(folder / "model", lab.model(vocab_size=chats.VOCABULARY), "chatml")
+    template = model / "chat_template.jinja"  # So that it shows all reasoning that it is given.
+    template.write_text(template.read_text().replace(" and loop.index0 > ns.asked", ""))
     flags = ["--context-length", CONTEXT, "--scr-context-edits", json.dumps({"edits": POLICY})]
     with serving(lab, folder, model, *flags, *PARSERS, "--scr-log-requests") as running:
         yield running
@@ -214,7 +217,7 @@ def last_steps(messages, report):
 @pytest.mark.parametrize("stream", [False, True])
 def test_truncation(server, stream):
     agent, reports = Agent(server, RESPONSES, stream), []
-    with pytest.raises(openai.APIError, match=r"longer than|exceeds"):
+    with pytest.raises(openai.APIError, match=TOO_LONG):
         Agent(server, RESPONSES).send(working(12), OFF)
     for steps in (9, 12, 13, 15):
         reports.append(agent.send(working(steps), OFF, truncation="auto"))
@@ -227,7 +230,7 @@ def test_truncation(server, stream):
 
 
 def test_truncation_leaves_room_for_the_reply_and_a_prompt_that_fits_alone(server):
-    agent, messages = Agent(server, RESPONSES), working(10)
+    agent, messages = Agent(server, RESPONSES), working(10) + agents.step(10, lines=1)
     spare, short = CONTEXT - len(agent.prompt_of(messages)), {**OFF, "stop": [*"aeiou"]}
     assert 0 < spare < CONTEXT / 8
     for limit, drops in ((spare, False), (spare + 1, True), (None, True)):
@@ -251,7 +254,7 @@ def test_a_stored_history_is_truncated_and_stays_whole(server):
     ]
     assert kinds == {"old_turns"}
     assert report["computed_tokens"] < 700
-    with pytest.raises(openai.BadRequestError, match=r"longer than|exceeds"):
+    with pytest.raises(openai.BadRequestError, match=TOO_LONG):
         agent.send(chats.turn(0)[:1], previous_response_id=previous)
 
 
@@ -298,7 +301,7 @@ def test_harmony(lab, tmp_path):
             agent.prompt == agent.prompt_of(working(0) + working(12)[n:]) for n in range(8, 20, 2)
         )
         assert size > 1024
-        with pytest.raises(openai.BadRequestError, match=r"longer than|exceeds"):
+        with pytest.raises(openai.BadRequestError, match=TOO_LONG):
             agent.send(chats.turn(0)[:1], OFF, previous_response_id=previous)
 
 
@@ -328,10 +331,10 @@ def test_claude_code_under_a_policy(lab, tmp_path):
         ]
         env = {"PATH": os.environ["PATH"], "HOME": str(tmp_path), **dict.fromkeys(quiet, "1")}
         env |= {"ANTHROPIC_BASE_URL": running.server.url, "ANTHROPIC_AUTH_TOKEN": "none"}
-        words = ["claude", "--model", "default", "-p", "Read the logs."]
-        said = subprocess.check_output(words, env=env, cwd=tmp_path, stdin=subprocess.DEVNULL)
+        env["ANTHROPIC_MODEL"], words = "default", ["claude", "-p", "Read the logs."]
+        said = subprocess.run(words, env=env, cwd=tmp_path, input=b"", capture_output=True).stdout
+        assert said.strip() == b"All read."
         seen = running.witness.all()
-    assert said.strip() == b"All read."
     text = AutoTokenizer.from_pretrained(model).decode(seen[-1][0])
     assert [f"This is file {number}." in text for number in range(8)] == [False] * 3 + [True] * 5
     assert text.count(CLEARED) == 3

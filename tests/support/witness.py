@@ -30,10 +30,14 @@ def install():
                 seen = [prompts.pop(obj.rid), output["output_ids"], output["meta_info"]]
                 with open(os.environ["TEST_WITNESS"], "a") as file:
                     print(json.dumps(seen, default=str), file=file)
-                output |= {} if text is None else {"text": text}
-            elif text is not None:
-                continue
-            yield output
+            if text is None:
+                yield output
+        # SGLang's parsers expect a stream in small pieces.
+        going = {"meta_info": output["meta_info"] | {"finish_reason": None}}
+        for end in range(1, len(text)) if text and obj.stream else ():
+            yield output | going | {"text": text[:end]}
+        if text is not None:
+            yield output | {"text": text}
 
     Manager.generate_request, Manager._create_tokenized_object = generate_request, tokenized
 

@@ -33,8 +33,8 @@ class _RefusedError(Exception):
 
 
 def orders_for(exchange: Exchange, manager: Any, responses_request: Any = None) -> Orders:
-    longest = manager.max_req_input_len
-    context = min(manager.context_len - manager.num_reserved_tokens, longest + UNUSABLE_TOKENS)
+    longest, reserved = manager.max_req_input_len, manager.num_reserved_tokens
+    context = min(manager.model_config.context_len - reserved, longest + UNUSABLE_TOKENS)
     room = None
     if responses_request is not None and responses_request.truncation == "auto":
         room = min(room_for_a_prompt(context, responses_request.max_output_tokens), longest - 1)
