@@ -6,6 +6,7 @@ Flags after `--` go to both servers.
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -48,7 +49,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--shape", choices=shapes.SHAPES, help="default: qwen3-4b, or small for a run on a CPU")
     add("--scale", type=float, help="of all lengths; default: 1, or 1/8 for a run on a CPU")
     add("--agents", type=int, default=6, help="at once, which take the shapes in turn (default 6)")
-    add("--pool", type=float, default=1.5, help="KV pool, in longest sessions (default 1.5)")
+    add("--pool", type=float, default=2, help="KV pool, in longest sessions (default 2)")
     text = "tokens, at scale 1, that stock's client clears at once; the best is kept"
     add("--batches", type=int, nargs="+", default=[0, 5_000, 10_000, 20_000], help=text)
     add("--repeats", type=int, default=1, help="of SCR and the best batch; medians are kept")
@@ -91,9 +92,13 @@ def serve(
     agents: Callable[[], list[coding.Agent]],
     console: Console,
 ) -> Arms:
+    # A GPU does not share its time with the HTTP process and the agents, so they get a core.
+    cores = str(max(len(os.sched_getaffinity(0)) - 1, 1))
+    env = {} if torch.cuda.is_available() else {"OMP_NUM_THREADS": cores}
+
     @contextmanager
     def started(*own: str) -> Iterator[Client]:
-        with server.running([*flags, *own, *args.server_flags]) as running:
+        with server.running([*flags, *own, *args.server_flags], env) as running:
             yield Client(running.url)
 
     runs: dict[str, list[dict[str, float]]] = {}

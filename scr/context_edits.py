@@ -2,9 +2,9 @@
 
 import json
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, StrictStr, ValidationError, model_validator
 
 MAX_EDITS = 8  # Each may cost a rendering of the prompt.
 OFF, AUTO = "off", "auto"
@@ -12,6 +12,8 @@ OFF, AUTO = "off", "auto"
 _AUTO_KEEPS = 5
 _AUTO_TRIGGER = 32_768  # Or a quarter of the context, if that is less.
 _NAME_CHARS = 64
+
+_Names = Annotated[frozenset[StrictStr], Field(strict=False)]  # JSON has them as a list.
 
 
 class _Fields(BaseModel):
@@ -50,8 +52,8 @@ class ClearToolUses(_Fields):
     trigger: Trigger = Trigger(type="input_tokens", value=100_000)
     keep: _Uses = _Uses(type="tool_uses", value=3)
     clear_at_least: _Tokens = _Tokens(type="input_tokens", value=0)
-    exclude_tools: list[str] = []
-    clear_tool_inputs: bool | list[str] = False
+    exclude_tools: _Names = frozenset()
+    clear_tool_inputs: bool | _Names = False
 
     def clears_input_of(self, tool: str) -> bool:
         tools = self.clear_tool_inputs

@@ -21,9 +21,11 @@ class Orders:
     room: int | None = None  # The most tokens that the prompt may have, if it may be truncated.
 
     @classmethod
-    def of(cls, own: ContextEdits, policy: Iterable[ContextEdit], room: int | None) -> "Orders":
+    def of(
+        cls, own: ContextEdits | None, policy: Iterable[ContextEdit], room: int | None
+    ) -> "Orders":
         """Claude Code always says to keep all thinking. That is heeded, but is no edit."""
-        if own.edits:
+        if (own := own or ContextEdits()).edits:
             return cls(own.edits, False, room)
         edits = (e for e in policy if not (own.keeps_thinking and isinstance(e, ClearThinking)))
         return cls(tuple(edits), True, room)

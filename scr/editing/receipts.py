@@ -24,8 +24,13 @@ def receipt_for(body: Json, conversation: Conversation, edited: Edited) -> Recei
         setup, prefixes = _digests(body, conversation)
     except orjson.JSONEncodeError:  # It reads JSON that is nested more deeply than it can write.
         return None
-    removed = {kind: f"{sum(1 << n for n in own):x}" for kind, own in edited.removed.items()}
+    removed = {kind: _bits(own) for kind, own in edited.removed.items()}
     return Receipt(setup, tuple(prefixes[-_PREFIXES:]), removed) if prefixes else None
+
+
+def _bits(numbers: set[int]) -> str:
+    digits = ("01"[number in numbers] for number in range(max(numbers), -1, -1))
+    return f"{int(''.join(digits), 2):x}"
 
 
 def _digests(body: Json, conversation: Conversation) -> tuple[str, list[str]]:
@@ -38,6 +43,8 @@ def _digests(body: Json, conversation: Conversation) -> tuple[str, list[str]]:
             prefixes.append(so_far.hexdigest()[:16])
         else:
             setup.append([len(prefixes), _without_breakpoints(message)])
+    if prefixes and conversation.messages[-1].get("clear_at"):
+        prefixes[-1] += "!"  # The next turn withdraws this instruction, and so is no append.
     return hashlib.sha256(orjson.dumps(setup)).hexdigest()[:16], prefixes
 
 

@@ -83,7 +83,7 @@ class Truncation:
 
     def _step(self) -> int:
         """It is rounded down to two bits, so that a clock in the instructions seldom changes it."""
-        first = next(iter(self._kinds))
+        first = min(self._kinds, key=lambda index: self._kinds[index] is not Kind.ASK)
         least = [m for i, m in enumerate(self._messages) if i == first or i not in self._kinds]
         room = self._room - self._measure(least) + self._size(self._messages[first])
         step = max(room // _STEPS, 2)

@@ -13,17 +13,21 @@ from scr.receipt import Receipt
 from scr.records.match import Match
 from scr.report import Edit
 
+_PLACEHOLDER_TOKENS = 8
+_REPLY_HEADER_TOKENS = 12  # A prompt ends with these, and the next message may take their place.
 _NEVER_INSTRUCT = {Role.ASSISTANT, Role.REASONING, Role.TOOL}
 
 
 class Excuse(NamedTuple):
     kind: Edit
     alignment: Alignment
-    prompt_len: int  # Of the record.
+    end: int  # Of the record's turns.
     same_setup: bool  # If not, a template may have put changed instructions into a user's message.
 
     def covers(self, hunk: Hunk) -> bool:
-        if hunk.source_end > self.prompt_len:
+        # What a client appends can still stand before the earlier reply. The server adds no text.
+        adds = not hunk.removed or hunk.added > hunk.removed + _PLACEHOLDER_TOKENS
+        if adds or hunk.source_end > self.end:
             return False
         if not self.alignment.is_chat:
             return self.same_setup
@@ -37,4 +41,5 @@ def excuse_for(match: Match, alignment: Alignment, receipt: Receipt | None) -> E
     earlier = match.record.receipt
     if not (receipt and earlier and (kind := receipt.made_room_since(earlier))):
         return None
-    return Excuse(kind, alignment, match.record.prompt_len, receipt.setup == earlier.setup)
+    end = match.record.prompt_len - _REPLY_HEADER_TOKENS
+    return Excuse(kind, alignment, end, receipt.setup == earlier.setup)

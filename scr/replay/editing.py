@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from scr.context_edits import ContextEdits, policy
+from scr.context_edits import policy
 from scr.editing.conversation import Conversation, Ruler
 from scr.editing.dialects import ChatDialect
 from scr.editing.editor import Edited, Orders, edit
@@ -37,14 +37,10 @@ class Editor:
         body = entry.body
         if "messages" not in body:
             return Sent(entry, prompt)
-        room = (
-            room_for_a_prompt(self.context, body["reply_tokens"])
-            if "reply_tokens" in body
-            else None
-        )
-        orders = Orders.of(
-            body.get("own_edits", ContextEdits()), policy(setting, self.context), room
-        )
+        room = None
+        if "reply_tokens" in body:
+            room = room_for_a_prompt(self.context, body["reply_tokens"])
+        orders = Orders.of(body.get("own_edits"), policy(setting, self.context), room)
         rendered = [(body["messages"], prompt)]
 
         def having(messages: list[Json]) -> Entry:

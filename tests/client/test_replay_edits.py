@@ -78,6 +78,21 @@ def test_changed_instructions_do_not_hide_behind_a_receipt_but_a_clock_keeps_it(
     assert report["reason"] == "correction"
 
 
+@pytest.mark.parametrize("change", ["a rule before it", "new first words"])
+def test_what_a_client_does_to_the_last_reply_is_not_the_servers(replay, model, change):
+    reply = chats.said("assistant", chats.prose("reply", 30))
+    first = {"body": json.loads(log(working(6))), "response": {"choices": [{"message": reply}]}}
+    changed = {
+        "a rule before it": [chats.said("user", "Never push."), reply],
+        "new first words": [reply | {"content": f"This is wrong: {reply['content']}"}],
+    }
+    later = [*working(6), *changed[change], chats.said("user", "Go on."), *agents.step(6)]
+    content = f"{json.dumps(first)}\n{log(later)}"
+    _, report = reports(replay(content, "--model", model, "--context-edits", WITH_INPUTS))
+    assert report["edits"][-1] == "correction"
+    assert report["spans"]
+
+
 def test_results_that_come_back_are_a_correction(replay, model):
     options = [{"context_edits": [clear(keep)]} for keep in (2, 6)]
     lines = (log(working(8 + n), scr=own) for n, own in enumerate(options))

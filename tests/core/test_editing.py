@@ -233,5 +233,7 @@ def test_a_receipt_vouches_only_for_a_client_that_appends():
     assert receipt([*new, chats.said("system", "A rule.")]).setup != earlier.setup
     assert receipt(new, keep=3).made_room_since(earlier) is None  # Nothing more has gone.
     assert receipt(new, keep=4).made_room_since(earlier) is None  # A result is back.
+    scoped = receipt([*old, chats.said("system", "A rule.", clear_at="next_user_message")])
+    assert receipt(new).made_room_since(scoped.to_keep()) is None
     new[3]["content"][0]["text"] += " Not so."
     assert receipt(new).made_room_since(earlier) is None

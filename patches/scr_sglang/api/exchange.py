@@ -34,7 +34,7 @@ class Exchange:
     prompts: list[PromptReport] = field(default_factory=list)
 
     body: dict[str, Any] = field(default_factory=dict)
-    own_edits: ContextEdits = field(default_factory=ContextEdits)
+    own_edits: ContextEdits | None = None
     orders: Orders = field(default_factory=Orders)
     measured: bool = False  # Its text has been tokenised before it is rendered for the model.
     edited: Edited | None = None
@@ -43,7 +43,7 @@ class Exchange:
 
     @property
     def reports_edits(self) -> bool:
-        return bool(self.orders) or self.own_edits != ContextEdits()
+        return bool(self.orders) or self.own_edits is not None
 
 
 current: ContextVar[Exchange | None] = ContextVar("exchange", default=None)

@@ -29,7 +29,8 @@ def write_reports(response: dict[str, Any], style: Style, reports: list[dict[str
 def write_edits(response: dict[str, Any], exchange: Exchange) -> None:
     """Add what the context edits did to the report, and on Messages to Anthropic's own field."""
     edited = exchange.edited or Edited([])
-    own = {**edited.to_json(), "left_out": list(exchange.own_edits.left_out)}
+    left_out = exchange.own_edits.left_out if exchange.own_edits else ()
+    own = {**edited.to_json(), "left_out": left_out}
     response["sglext"]["scr"] = {**response["sglext"]["scr"], "context_edits": own}
     if exchange.style is Style.MESSAGES:
         response["context_management"] = {"applied_edits": edited.applied}
