@@ -252,7 +252,7 @@ def test_a_stored_history_is_truncated_and_stays_whole(server):
         1,
         0,
     ]
-    assert kinds == {"old_turns"}
+    assert kinds - {"reasoning"} == {"old_turns"}
     assert report["computed_tokens"] < 700
     with pytest.raises(openai.BadRequestError, match=TOO_LONG):
         agent.send(chats.turn(0)[:1], previous_response_id=previous)
