@@ -1,7 +1,9 @@
 import copy
+import gc
 import gzip
 import json
 import shutil
+import sys
 import tracemalloc
 from html.parser import HTMLParser
 
@@ -115,12 +117,19 @@ def test_markup_stays_text_in_the_page(replay, tmp_path):
     assert sum(MARKUP in text for text in texts) == 2  # The session's name, and the edit.
 
 
+def live_allocations():
+    """Python's free lists and its cache of attribute names are bounded, but fill slowly."""
+    gc.collect()
+    sys._clear_type_cache()
+    return len(tracemalloc.take_snapshot().traces)
+
+
 def test_only_live_sessions_are_kept():
     entries = (Entry(1, {"messages": b["messages"]}, None) for n in range(60) for b in chat(f"{n}"))
     turns, held = analyse(entries, Renderer(DEFAULT_MODEL), Settings(max_sessions=3), 16), []
     tracemalloc.start()
     for _ in turns:
-        held.append(len(tracemalloc.take_snapshot().traces) if len(held) in (79, 239) else 0)
+        held.append(live_allocations() if len(held) in (79, 239) else 0)
     tracemalloc.stop()
     assert held[239] - held[79] < 160  # Less than one allocation for each further request.
 
