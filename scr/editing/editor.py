@@ -42,9 +42,7 @@ class Edited:
     dropped: set[int] = field(default_factory=set)  # Messages, by their index.
     removed: dict[Edit, set[int]] = field(default_factory=dict)  # Pieces, by their number.
     clearings: list[Json] = field(default_factory=list)
-    sizes: list[int] = field(
-        default_factory=list
-    )  # Of the prompt: before each step, and after all.
+    sizes: list[int] = field(default_factory=list)  # Of the prompt, before and after each step.
 
     def rendered(self, prompt_tokens: int) -> None:
         self.sizes.append(prompt_tokens)
