@@ -42,6 +42,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--version", action="version", version=f"scr {version('sglang-scr')}")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("serve", add_help=False, help="start an OpenAI-compatible server")
+    commands.add_parser("status", add_help=False, help="what a running server has saved")
     commands.add_parser("replay", add_help=False, help="what it would save on a log of requests")
     commands.add_parser("agent", add_help=False, help="run an agent that edits its own context")
     words = list(sys.argv[1:] if argv is None else argv)

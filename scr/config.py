@@ -91,7 +91,10 @@ class Settings(BaseSettings):
         default="off", description="idle: recompute approximate entries while no request waits"
     )
     refresh_chunk_tokens: int = Field(
-        default=256, ge=1, le=8192, description="most tokens that a refresh computes at a time"
+        default=256,
+        ge=1,
+        le=8192,
+        description="tokens in a chunk of a refresh or an audit",
     )
     prefill_graphs: Literal["on", "off"] = Field(
         default="on", description="off: a batch with spans never replays a prefill CUDA graph"
@@ -99,6 +102,12 @@ class Settings(BaseSettings):
     context_edits: PolicyText = Field(
         default=OFF,
         description="auto, or Anthropic's context edits as JSON: for requests that have none",
+    )
+    shadow: float = Field(
+        default=0, ge=0, le=1, description="share of sessions served as stock, with savings noted"
+    )
+    audit: float = Field(
+        default=0, ge=0, le=1, description="share of requests compared with an exact prefill"
     )
     infer_sessions: bool = Field(
         default=False, description="find sessions of requests without an id, by earlier replies"

@@ -106,5 +106,6 @@ class FlopModel:
         return self.of_gaps(gaps_within(report.spans, report.prefix_tokens, end))
 
     def saved(self, report: Report) -> float:
-        """Return what a prefix cache with the same prefix would have spent on the spans."""
-        return self.of_gaps((span.target, span.end) for span in report.spans)
+        """Return what stock SGLang would have spent on the prompt, less what was spent."""
+        stock_prefix = report.prefix_tokens + report.reused_tokens - report.saving
+        return self.of_gaps([(stock_prefix, report.prompt_tokens)]) - self.of_turn(report)

@@ -1,6 +1,6 @@
 """Every response carries this report."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import Any, Literal
 
@@ -39,6 +39,7 @@ class Reason(StrEnum):
     MAX_STALENESS = "max_staleness"
     MAX_SPANS = "max_spans"
     ABORTED = "aborted"
+    SHADOW = "shadow"
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +53,9 @@ class Report:
     state_tokens: int | None = None  # Of the source, that a checkpoint has seen.
     mention_tokens: int = 0  # Of those computed: where surviving text mentions a change.
     edits: tuple[Edit, ...] = ()
+    # By how many tokens it computes less than stock SGLang would. It is negative if that is more.
+    saving: int = 0
+    shadow_saving: int = 0  # The same for the plan that a session in the shadow did not follow.
 
     @property
     def reused_tokens(self) -> int:
@@ -61,11 +65,27 @@ class Report:
     def computed_tokens(self) -> int:
         return self.prompt_tokens - self.prefix_tokens - self.reused_tokens
 
+    @property
+    def saved_tokens(self) -> int:
+        return max(self.saving, 0)
+
+    @property
+    def extra_tokens(self) -> int:
+        return max(-self.saving, 0)
+
+    def against(self, stock_prefix: int) -> "Report":
+        """Return the report with its saving over a prefix cache that has so long a hit."""
+        return replace(self, saving=self.prefix_tokens + self.reused_tokens - stock_prefix)
+
     def to_json(self) -> dict[str, Any]:
         return {
             "prefix_tokens": self.prefix_tokens,
             "reused_tokens": self.reused_tokens,
             "computed_tokens": self.computed_tokens,
+            "saved_tokens": self.saved_tokens,
+            "extra_tokens": self.extra_tokens,
+            "shadow_saved_tokens": max(self.shadow_saving, 0),
+            "shadow_extra_tokens": max(-self.shadow_saving, 0),
             "spans": [
                 {"source": span.source, "target": span.target, "length": span.length}
                 for span in self.spans
@@ -90,4 +110,6 @@ class Report:
             value.get("state_tokens"),
             value["mention_tokens"],
             tuple(map(Edit, value["edits"])),
+            value["saved_tokens"] - value["extra_tokens"],
+            value["shadow_saved_tokens"] - value["shadow_extra_tokens"],
         )

@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from scr.flops import FlopModel
 from scr.report import Report
 from scrbench import screens
+
+_LABELS = ("kind", "reason", "state", "arm", "le")
 
 
 class RequestError(RuntimeError):
@@ -65,12 +68,12 @@ class Client:
     def metrics(self) -> dict[str, float]:
         """Return the metrics by short name, such as `sessions` or `prompt_tokens_total:reused`."""
         response = _checked(self.http.get("/metrics", follow_redirects=True))
-        values = {}
+        values: dict[str, float] = defaultdict(float)
         for family in text_string_to_metric_families(response.text):
             for name, labels, value, *_ in family.samples:
-                detail = [labels[key] for key in ("kind", "reason", "state") if key in labels]
-                values[":".join([name.removeprefix("sglang:scr_"), *detail])] = value
-        return values
+                detail = [labels[key] for key in _LABELS if key in labels]
+                values[":".join([name.removeprefix("sglang:scr_"), *detail])] += value
+        return dict(values)
 
     def flush(self) -> None:
         self.post("/flush_cache?timeout=60")

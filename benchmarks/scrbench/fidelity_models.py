@@ -10,10 +10,10 @@ import torch
 
 from scr.config import InvalidInputError, Settings
 from scr.planning.plan import MAX_MOVES
-from scr.replay.memory import Boundless
-from scr.replay.simulation import Request, Simulation
 from scr.report import Report
 from scr.sessions.registry import SessionKey
+from scr.simulation.memory import Boundless
+from scr.simulation.serving import Request, Simulation
 from scr.spans import Span
 from scrbench.client import Client
 from scrbench.fidelity_tasks import Case

@@ -159,6 +159,18 @@ def draft_table() -> list[Hook]:
     return [Hook("scheduler", f"sglang.srt.speculative.{target}", *rest) for target, *rest in rows]
 
 
+def audit_table() -> list[Hook]:
+    # fmt: off
+    rows = [
+        ("model_executor.model_runner.ModelRunner.forward", AFTER,
+         "scheduler.audit.watching:capture", "note the distributions that a reply is drawn from"),
+        ("managers.scheduler.Scheduler.get_next_batch_to_run", BEFORE,
+         "scheduler.audit.checking:between_batches", "compute a chunk of it again, exactly"),
+    ]
+    # fmt: on
+    return [Hook("scheduler", f"sglang.srt.{target}", *rest) for target, *rest in rows]
+
+
 def install(hooks: Iterable[Hook]) -> None:
     """Apply `hooks`, once per process. SGLang only logs a hook that fails, so this checks."""
     hooks = list(hooks)

@@ -40,7 +40,7 @@ def prepare(argv: Sequence[str]) -> list[str]:
     # The environment is how they reach SGLang's other processes.
     os.environ.update({env_name(name): value for name, value in given_flags(own).items()})
     try:
-        Settings.load()
+        settings = Settings.load()
         given = _given(flags)
     except InvalidInputError as error:
         parser.error(str(error))
@@ -53,6 +53,8 @@ def prepare(argv: Sequence[str]) -> list[str]:
     defaults = {"--model-path": DEFAULT_MODEL, "--enable-cache-report": ""}
     if not own.disable:
         defaults[_CACHE] = BACKEND
+    if settings.shadow or settings.audit:
+        defaults["--enable-metrics"] = ""
     if own.default_host:
         defaults["--host"] = own.default_host
     if cpu_mode.wanted(given.get("--device")):

@@ -39,8 +39,13 @@ class Req(Protocol):
     kv: Row
     origin_input_ids: Sequence[int]
     output_ids: Sequence[int]
+    output_ids_through_stop: Sequence[int]
     full_untruncated_fill_ids: Sequence[int]
     sampling_params: Any
+    return_logprob: bool
+    logprob_start_len: int
+    logprob: Any  # What else it asks for of them.
+    time_stats: Any
     session_id: str | None
     cache_salt: str | None
     extra_key: str | None
@@ -61,7 +66,7 @@ class Req(Protocol):
     customized_info: dict[str, Any] | None
     multimodal_inputs: Any
     scr_state: object
-    scr_inherited: torch.Tensor  # A refresh's slots after the tree's, from its earlier chunks.
+    scr_inherited: torch.Tensor  # A refresh's or an audit's slots from its earlier chunks.
 
     def finished(self) -> bool: ...
     def needs_host_load_back(self) -> bool: ...

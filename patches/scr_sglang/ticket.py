@@ -24,6 +24,8 @@ class Ticket(BaseModel):
     receipt: Receipt | None = None
     removed_tokens: int = 0  # By context edits.
     issued: float  # The HTTP process's clock, so that all ranks expire sessions alike.
+    received: float  # By the wall clock, which a scheduler on another host shares.
+    shadow: bool = False
 
 
 def put_ticket(sampling_params: Any, ticket: Ticket | None) -> None:

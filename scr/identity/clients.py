@@ -114,6 +114,12 @@ def read_headers(given: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     return {f"x-{name.removeprefix(_PAST_THE_ROUTER)}": headers[name] for name in wrapped} | headers
 
 
+def in_shadow(label: str, share: float) -> bool:
+    """Return whether the session is among that share. A smaller share has none that this lacks."""
+    drawn = hashlib.sha256(b"shadow " + label.encode(errors="backslashreplace")).digest()
+    return int.from_bytes(drawn[:6]) < share * (1 << 48)
+
+
 def digest(value: object) -> str:
     return hashlib.sha256(ascii(value).encode()).hexdigest()
 

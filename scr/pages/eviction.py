@@ -24,6 +24,12 @@ class Holder(Protocol):
     pages: Pages  # Eviction takes them from the end.
 
 
+class Recallable(Protocol):
+    rank: int  # The use that it counts as its last.
+
+    def recall(self) -> None: ...
+
+
 H = TypeVar("H", bound=Holder)
 
 
@@ -40,6 +46,7 @@ class EvictionOrder(Generic[H]):
         """`least` pages are taken at a time, or each decoding step would come back for one."""
         self.ledger = ledger
         self.evicting: Callable[[H], None] | None = None  # Hears first. It may drop holders.
+        self.loan: Recallable | None = None  # It has pages too, and gives up all or none.
         self._clock, self.shrunk, self._least = clock, shrunk, least
         self._used_at: OrderedDict[H, int] = OrderedDict()  # Least recent first.
         self._spare: OrderedDict[H, None] = OrderedDict()
@@ -89,6 +96,12 @@ class EvictionOrder(Generic[H]):
     def evict(self, pages: int, *, before: float = math.inf) -> int:
         """Free up to `pages` of the spare and of those last used `before`. Return how many."""
         held = self.ledger.idle
+        if (
+            (loan := self.loan)
+            and loan.rank < before
+            and self.evict(pages, before=loan.rank) < pages
+        ):
+            loan.recall()
         for order in (self._spare, self._used_at):
             pinned = 0
             while (short := pages - held + self.ledger.idle) > 0:

@@ -89,6 +89,8 @@ class Record:
     parked: Parked | None = None
     origin: Origin | None = None  # Only on a hybrid.
     receipt: Receipt | None = None
+    stock_states: tuple[int, ...] = ()  # Where stock SGLang would have a hybrid's states in it.
+    stock_len: int = 0  # In the shadow: how many of its tokens the real tree took.
 
     @classmethod
     def fresh(

@@ -15,12 +15,12 @@ from scr.records.match import Match
 from scr.replay.conversations import Conversations
 from scr.replay.editing import Editor, Sent
 from scr.replay.entry import Entry, LogError
-from scr.replay.memory import Boundless, Pooled
 from scr.replay.pictures import images_in
 from scr.replay.render import Renderer
-from scr.replay.simulation import Request, Simulation
 from scr.report import Reason, Report
 from scr.sessions.registry import SessionKey
+from scr.simulation.memory import Boundless, Pooled
+from scr.simulation.serving import Request, Simulation
 from scr.spans import Tokens
 
 ARMS = {"none": "no cache", "prefix": "prefix cache", "paper": "paper's rule", "scr": "SCR"}

@@ -1,13 +1,12 @@
 """Send a log's requests to a running server, for its own reports."""
 
-import os
 import uuid
 
 import httpx
 
-from scr.config import InvalidInputError
 from scr.context_edits import OFF
 from scr.editing.truncation import UNUSABLE_TOKENS
+from scr.remote import Remote
 from scr.replay import pictures
 from scr.replay.analysis import Outcome
 from scr.replay.entry import Json, LogError
@@ -22,19 +21,8 @@ class LiveServer:
     """Requests get a salt and session ids of their own, so they start cold and touch nobody."""
 
     def __init__(self, url: str) -> None:
-        key, self._run = os.environ.get("SGLANG_API_KEY"), uuid.uuid4()
-        try:
-            self._http = httpx.Client(
-                base_url=url.rstrip("/").removesuffix("/v1"),
-                headers={"Authorization": f"Bearer {key}"} if key else {},
-                timeout=httpx.Timeout(3600, connect=10),
-                limits=httpx.Limits(keepalive_expiry=2),  # SGLang closes idle connections.
-            )
-            self.info = self._http.get("/server_info").raise_for_status().json()
-        except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
-            raise InvalidInputError(f"--url: {str(error).splitlines()[0]}") from None
-        if "scr" not in self.info:
-            raise InvalidInputError("--url: that server does not use Suffix Cache Reuse")
+        server, self._run = Remote(url, seconds=3600), uuid.uuid4()
+        self._http, self.info = server.http, server.info
         self.context: int = self.info["max_req_input_len"] + UNUSABLE_TOKENS
 
     def report(self, outcome: Outcome, renderer: Renderer) -> Report:

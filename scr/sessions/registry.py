@@ -8,9 +8,11 @@ import math
 from collections import OrderedDict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import NamedTuple
 
 from scr.config import Settings
+from scr.pages.eviction import Clock
 from scr.records.index import RecordIndex
 from scr.records.record import Record
 from scr.spans import Tokens
@@ -52,11 +54,14 @@ class Session:
     replaced: deque[tuple[int, bytes]] = field(default_factory=lambda: deque(maxlen=64))
     returns: bool = False
     inherits: bool = True  # Whether, as a subagent, it may borrow its parent's entries.
+    shadow: bool = False  # It is served as under stock, and its records hold no real pages.
+    arrived: int = 0  # Its latest request, by the clock of uses.
 
 
 class SessionRegistry:
-    def __init__(self, settings: Settings, closing: Callable[[Session], None]) -> None:
-        self._settings, self._closing = settings, closing
+    def __init__(self, settings: Settings, clock: Clock) -> None:
+        self.closing: list[Callable[[Session], None]] = []  # Each is told of a session that ends.
+        self._settings, self._clock = settings, clock
         self._all: OrderedDict[SessionKey, Session] = OrderedDict()  # Least recent first.
         self._new: OrderedDict[SessionKey, Session] = OrderedDict()  # With one request so far.
         self._by_id: dict[str | int, dict[Session, None]] = {}
@@ -65,8 +70,25 @@ class SessionRegistry:
     def __len__(self) -> int:
         return len(self._all)
 
-    def join(self, key: SessionKey, now: float, *, fresh: bool = False) -> Session:
-        """Return the session of a request that arrived at `now`. `fresh` replaces an old one."""
+    def nearest(self, key: SessionKey, prompt: Tokens) -> list[tuple[int, Record]]:
+        """Return the records nearest to the prompt, of this session and of its parent."""
+        sessions = map(self._all.get, dict.fromkeys([key, key._replace(agent=None)]))
+        return [pair for own in filter(None, sessions) for pair in own.records.nearest(prompt)]
+
+    def first_use_within(self, seconds: float) -> int:
+        """Return a use before which nothing served a session that has been active so recently."""
+        recent = takewhile(
+            lambda session: session.last_used >= self._now - seconds, reversed(self._all.values())
+        )
+        return min((session.arrived for session in recent), default=self._clock.tick())
+
+    def join(
+        self, key: SessionKey, now: float, *, fresh: bool = False, shadow: bool = False
+    ) -> Session:
+        """Return the session of a request that arrived at `now`. `fresh` replaces an old one.
+
+        A session stays on the side of the `shadow` on which it began.
+        """
         self._now = max(self._now, now)
         deadline = self._now - self._settings.session_ttl
         while self._all and _first(self._all).last_used < deadline:
@@ -78,12 +100,14 @@ class SessionRegistry:
                 self.close(session)
         if key not in self._all:
             self._make_room()
-            self._all[key] = self._new[key] = Session(key, self._now, inherits=not fresh)
+            new = Session(key, self._now, inherits=not fresh, shadow=shadow)
+            self._all[key] = self._new[key] = new
             for name in key.names:
                 self._by_id.setdefault(name, {})[self._all[key]] = None
         if known:
             self._new.pop(key, None)
         self.touch(self._all[key])
+        self._all[key].arrived = self._clock.tick()
         return self._all[key]
 
     def parent(self, session: Session) -> Session | None:
@@ -110,7 +134,8 @@ class SessionRegistry:
                 del self._by_id[name]
         self._new.pop(key, None)
         session.closed = True
-        self._closing(session)
+        for tell in self.closing:
+            tell(session)
 
     def end(self, session_id: str, api_key: str = "", user: str = "") -> None:
         """Close the session and its subagents, under every salt and adapter.

@@ -18,10 +18,11 @@ from scr.records.record import Record
 from scr.report import Reason
 from scr.sessions.lineage import Lineage
 from scr.sessions.registry import Session
+from scr.sessions.stock import StockCache, StockHit
 from scr.sessions.store import Remains, SessionStore
 from scr.sessions.superseding import notice_return, supersede
 from scr.sessions.tiers import Resident
-from scr.spans import Tokens
+from scr.spans import NOWHERE, Tokens
 
 BoundsOf = Callable[[Match], Bounds]
 
@@ -50,6 +51,9 @@ class SessionRequest:
     receipt: Receipt | None = None
     removed_tokens: int = 0  # From its prompt, by the server's context edits.
     reported: bool = False  # A report describes a prefill of it, which it must not contradict.
+    stock: StockCache = field(default_factory=StockCache)
+    stock_hit: StockHit = field(default_factory=StockHit)
+    forgot_from: int = NOWHERE  # With `exact`: where the private entries began that it dropped.
     kept: Record | None = None
     seconds: float = 0  # Spent on planning.
     _plans: _Plans = field(default_factory=_Plans)
@@ -85,6 +89,12 @@ class SessionRequest:
     def forget_plans(self, *, diffs_too: bool = False) -> None:
         self._plans = _Plans({} if diffs_too else self._plans.matches)
 
+    def admitted(self, prompt: Tokens, prefix_len: int, limit: int) -> None:
+        """Note what stock would have cached, where the tree has served `prefix_len`."""
+        if not self.reported:
+            nearest = self.store.sessions.nearest(self.session.key, prompt)
+            self.stock_hit = max(self.stock_hit, self.stock.hit(nearest, prefix_len, limit))
+
     def prefilled(self, match: Match | None) -> None:
         """Supersede the record that the prompt continues, whose entries are now copied."""
         if self.keeps and not self.sample and match and match.continues:
@@ -109,6 +119,8 @@ class SessionRequest:
             images=self.images,
             receipt=self.receipt.to_keep() if self.receipt else None,
         )
+        if self.kept is not None:
+            self.kept.stock_states = self.stock.states(self.stock_hit, prompt_len, len(tokens) - 1)
 
     def _choose(self, prompt: Tokens, bounds_of: BoundsOf) -> Choice:
         index, inherited = self.session.records, []

@@ -45,10 +45,15 @@ class SessionStore:
         page_size: int,
         states: PageLedger | None = None,
         windows: PageLedger | None = None,
+        sessions: SessionRegistry | None = None,
     ) -> None:
-        """With `states`, a record's pages are of use only up to its last snapshot."""
+        """With `states`, a record's pages are of use only up to its last snapshot.
+
+        Two stores may share their `sessions`, if each session has its records in only one.
+        """
         self.clock = Clock()
-        self.sessions = SessionRegistry(settings, self._forget_all)
+        self.sessions = SessionRegistry(settings, self.clock) if sessions is None else sessions
+        self.sessions.closing.append(self._forget_all)
         least = math.ceil(_EVICTED_AT_ONCE / page_size)
         self.pages = EvictionOrder(pages, self.clock, self._pages_evicted, least)
         nothing = PageLedger(0, lambda _: None)
@@ -65,7 +70,8 @@ class SessionStore:
         self.windows = WindowStore(sliding, page_size, self.tiers.drop)
         self.approximate: dict[Record, Session] = {}  # What a refresh could heal, oldest first.
         self.tokens = 0  # Of all records.
-        self._settings, self._page_size, self._hybrid = settings, page_size, states is not None
+        self.hybrid = states is not None
+        self._settings, self._page_size = settings, page_size
         self._owners: OrderedDict[Record, Session] = OrderedDict()  # Oldest first.
 
     def keep(
@@ -91,7 +97,7 @@ class SessionStore:
         if lineage is not None:
             lineage.describe(record)
             snapshots = [*lineage.snapshots(), *snapshots]
-            if self._hybrid and record.exact_len < record.length:
+            if self.hybrid and record.exact_len < record.length:
                 record.origin = lineage.origin(record.prompt_len)
         record.snapshots = [s for s in snapshots if s.held and s.position <= length]
         for snapshot in record.snapshots:
@@ -160,7 +166,7 @@ class SessionStore:
 
     def _cut_to_last_state(self, record: Record) -> None:
         """Drop pages that no state covers, and forget an empty record unless it is the newest."""
-        if self._hybrid:
+        if self.hybrid:
             last = max((snapshot.position for snapshot in record.snapshots), default=0)
             needed = math.ceil(max(last - record.base, 0) / self._page_size)
             self.tiers.shorten(record, needed)

@@ -29,5 +29,6 @@ def test_the_papers_figures(prefix, flops):
 
 def test_spent_and_saved_add_up_to_the_prefix_caches_cost():
     model, report = FlopModel(10, 2), Report(100, 10, (Span(50, 20, 30), Span(0, 60, 20)), None)
-    plain = model.of_turn(Report(100, 10, (), None))
-    assert model.of_turn(report) + model.saved(report) == plain
+    for stock_prefix in (10, 50, 90):  # After an edit, on a later turn, and where stock wins.
+        plain = model.of_turn(Report(100, stock_prefix, (), None))
+        assert model.of_turn(report) + model.saved(report.against(stock_prefix)) == plain

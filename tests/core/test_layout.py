@@ -23,8 +23,8 @@ MODULES = {
 }
 # From the top down. A package may import only those of later rows.
 CORE = [
-    ["cli", "agent", "replay"],
-    ["editing"],
+    ["cli", "agent", "replay", "status"],
+    ["audit", "editing", "simulation"],
     ["identity"],
     ["sessions"],
     ["planning"],

@@ -11,10 +11,10 @@ from scr.config import DEFAULT_MODEL, Settings
 from scr.diff import common_prefix
 from scr.naming.template import Template
 from scr.replay.entry import Entry
-from scr.replay.memory import Boundless
 from scr.replay.render import Renderer
-from scr.replay.simulation import Request, Simulation
 from scr.sessions.registry import SessionKey
+from scr.simulation.memory import Boundless
+from scr.simulation.serving import Request, Simulation
 from scrbench.edits import Editor
 
 

@@ -6,9 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from scr.config import Settings
-from scr.replay.memory import Boundless
-from scr.replay.simulation import Request, Simulation
 from scr.sessions.registry import SessionKey
+from scr.simulation.memory import Boundless
+from scr.simulation.serving import Request, Simulation
 
 TEXT = list(range(1000, 5000))  # No token recurs.
 FRESH = list(range(9000, 12_000))

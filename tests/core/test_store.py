@@ -7,13 +7,13 @@ from scr.config import Settings
 from scr.naming.template import Template
 from scr.pages.ledger import PageLedger
 from scr.planning.plan import Bounds
-from scr.replay.memory import Boundless
-from scr.replay.simulation import Request, Simulation
 from scr.sessions.lease import Lease
 from scr.sessions.lineage import Lineage
 from scr.sessions.registry import SessionKey
 from scr.sessions.request import SessionRequest
 from scr.sessions.store import Remains, SessionStore
+from scr.simulation.memory import Boundless
+from scr.simulation.serving import Request, Simulation
 
 
 class World:

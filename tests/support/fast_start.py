@@ -15,10 +15,13 @@ import signal
 import sys
 import time
 from collections import defaultdict
+from functools import cache
 from itertools import pairwise
 from pathlib import Path
 from types import FunctionType, ModuleType, SimpleNamespace
 from unittest.mock import patch
+
+from prometheus_client import values
 
 from scr_sglang import launch
 from scr_sglang.cpu import mode
@@ -123,6 +126,12 @@ class Tokenizers:
         return self.by_folder[folder]
 
 
+@cache
+def _shared_value():
+    shared = "PROMETHEUS_MULTIPROC_DIR" in os.environ
+    return values.MultiProcessValue() if shared else values.MutexValue
+
+
 def serve(flags, env, log):
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     os.setsid()
@@ -134,6 +143,8 @@ def serve(flags, env, log):
     multiprocessing.set_start_method = lambda *args, **kwargs: None
     # SGLang read this switch before the fork.
     sys.modules["sglang.srt.managers.scheduler"].TEST_RETRACT = "SGLANG_TEST_RETRACT" in env
+    # So did Prometheus' client, and SGLang names the folder for it only later.
+    values.ValueClass = lambda *args, **kwargs: _shared_value()(*args, **kwargs)
     if card := os.environ.get("TEST_CARD"):
         pkgutil.resolve_name("support.cards:install")(int(card))
     for change in os.environ.get("TEST_PATCH", "").split():

@@ -43,6 +43,14 @@ def the_session_names_a_wrong_state():
     StateHold.load = load
 
 
+def some_keys_are_not_rotated():
+    """In prompts that start with the token 777. The self-check cannot see that."""
+    from scr.records.match import Match
+
+    rotation = Match.rotation
+    Match.rotation = lambda match, span: 0 if match.prompt[0] == 777 else rotation(match, span)
+
+
 def poison_what_is_freed():
     """Whatever a session gives up, on the device or the host, is overwritten at once."""
     from scr_sglang.memory.host import HostTier
@@ -209,3 +217,9 @@ def own_passes_must_use_the_forward_stream():
         return forward(worker, batch, *args, **kwargs)
 
     TpModelWorker.forward_batch_generation = checked
+
+
+def the_audit_never_waits():
+    from scr.audit.pacing import Pace
+
+    Pace.due = lambda *_, **__: True

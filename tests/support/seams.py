@@ -44,6 +44,7 @@ def describe():
         hooks.mla_table,
         lambda: hooks.pool_table(PoolKind.WINDOWS),
         hooks.draft_table,
+        hooks.audit_table,
     )
     names = [hook.target for table in tables for hook in table()]
     for subclass in (

@@ -1,5 +1,6 @@
 """The middleware and the hooks that run under it share this state of one HTTP request."""
 
+import time
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -31,6 +32,9 @@ class Exchange:
     scope: str = ""  # If the session is inferred: a digest of its owner and `prompt_cache_key`.
     affinity: str = ""  # Requests that have the same go to the same replica.
     conversation: int | None = None  # What its tool calls will prove, if it has no session id.
+    received: float = field(default_factory=time.time)
+    shadow: bool = False  # Its session, if it is a new one, is served as under stock.
+    may_edit: bool = True  # Whether context edits apply.
     prompts: list[PromptReport] = field(default_factory=list)
 
     body: dict[str, Any] = field(default_factory=dict)

@@ -56,6 +56,17 @@ async def read_body(original: Callable[..., Awaitable[Any]], request: Any) -> An
     return body
 
 
+def choose_arm(exchange: Exchange) -> None:
+    """Decide whether the request is in the shadow, where its context is not edited either.
+
+    Without an id, its next turn may be decided otherwise. Such a request is edited on neither.
+    """
+    if share := SETTINGS.shadow:
+        label = exchange.name.session_id if exchange.name else exchange.conversation
+        exchange.shadow = clients.in_shadow(str(label or secrets.token_hex()), share)
+        exchange.may_edit = label is not None and not exchange.shadow
+
+
 def responded(exchange: Exchange, document: Any) -> None:
     """Note the ids in a response or an event by which a later request may continue this one."""
     if exchange.conversation is not None:
@@ -92,7 +103,9 @@ def _identify(
         exchange.affinity = exchange.owner.user or str(exchange.conversation or "")
         if not exchange.affinity and _names_one_chat(exchange.scope, body):
             exchange.affinity = exchange.scope
-    if style in (Style.MESSAGES, Style.COUNT) and body.get("context_management") is not None:
+    choose_arm(exchange)
+    asks = style in (Style.MESSAGES, Style.COUNT) and body.get("context_management") is not None
+    if asks and exchange.may_edit:
         try:
             exchange.own_edits = context_edits.parse(body["context_management"])
         except ValueError as error:

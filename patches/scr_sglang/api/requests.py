@@ -9,7 +9,7 @@ from typing import Any
 from scr.identity import clients
 from scr.report import Reason, Report
 from scr_sglang.api.exchange import Exchange, PromptReport, current
-from scr_sglang.api.identity import SETTINGS
+from scr_sglang.api.identity import SETTINGS, choose_arm
 from scr_sglang.api.routes import Style
 from scr_sglang.ticket import REPORT_KEY, Ticket, put_ticket
 
@@ -20,6 +20,7 @@ def issue_ticket(tokenized: Any, manager: Any, obj: Any, *args: Any, **kwargs: A
     exchange = current.get()
     if exchange is None:  # It came through SGLang's Python interface.
         exchange = Exchange(Style.NATIVE, clients.name(obj.session_id, {}, SETTINGS))
+        choose_arm(exchange)
     for field, value in exchange.salts.items():  # Some routes drop these.
         setattr(tokenized, field, getattr(tokenized, field) or value or None)
     ticket = None
@@ -34,6 +35,8 @@ def issue_ticket(tokenized: Any, manager: Any, obj: Any, *args: Any, **kwargs: A
             receipt=None if exchange.prompts and exchange.harmony_request else exchange.receipt,
             removed_tokens=max(exchange.edited.removed_tokens, 0) if exchange.edited else 0,
             issued=time.monotonic(),
+            received=time.time() if exchange.prompts else exchange.received,
+            shadow=exchange.shadow,
         )
         # A subagent goes where its parent is.
         name = exchange.name.session_id if exchange.name else exchange.affinity

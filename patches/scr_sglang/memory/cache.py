@@ -4,10 +4,13 @@ from typing import Any, TypeVar
 
 from sglang.srt.mem_cache.registry import create_unified_radix_cache
 
+from scr.audit.queue import AuditQueue
 from scr.config import Settings
 from scr.identity.inference import Inference
 from scr.naming.template import Template
+from scr.sessions.stock import StockCache
 from scr.sessions.store import SessionStore
+from scr.simulation.memory import paper_store
 from scr_sglang.capabilities import Capabilities
 from scr_sglang.memory.component import Component
 from scr_sglang.memory.entries import Entries
@@ -35,6 +38,7 @@ class ScrCache(SessionRows):
     # The scheduler sets these at its start, since SGLang's constructor passes nothing of the model.
     capabilities: Capabilities
     template: Template
+    stock: StockCache
 
     def __init__(self, params: Any) -> None:
         allocator, rows = params.token_to_kv_pool_allocator, params.req_to_token_pool
@@ -43,9 +47,12 @@ class ScrCache(SessionRows):
         if getattr(rows, "mamba_pool", None):
             states = PageTable(rows.mamba_allocator, 1, rows.mamba_allocator.free)
         self.settings = Settings.load()
-        others = (table.ledger if table else None for table in (states, windows))
         self.store = store = SessionStore(
-            self.settings, entries.ledger, allocator.page_size, *others
+            self.settings,
+            entries.ledger,
+            allocator.page_size,
+            states=states.ledger if states else None,
+            windows=windows.ledger if windows else None,
         )
         self.entries = Entries(self, store, entries, store.pages)
         self.pools = [
@@ -53,6 +60,8 @@ class ScrCache(SessionRows):
             *([Windows(self, store, windows, store.windows.order)] if windows else []),
             self.entries,  # It comes last, since the others tell which entries are needed.
         ]
+        self.shadow_store = paper_store(self.settings, store.hybrid, store.sessions)
+        self.audits = AuditQueue(self.settings.audit)
         self.inference = Inference(store.sessions)
         self.observer = Observer(self.usage)
         super().__init__(params)
@@ -75,11 +84,13 @@ class ScrCache(SessionRows):
 
     def end_sessions(self) -> None:
         """Drop all sessions. Their running requests finish, and keep nothing."""
+        self.audits.clear()
         self.store.sessions.end_all()
         self.usage_changed()
 
     def usage(self) -> dict[str, int]:
-        usage = {"sessions": len(self.store.sessions), "record_tokens": self.store.tokens}
+        usage = {"sessions": len(self.store.sessions), "waiting_audits": len(self.audits.waiting)}
+        usage["record_tokens"] = self.store.tokens + self.shadow_store.tokens
         usage |= {"snapshots": 0, "parked_snapshots": 0}  # They are shown for every model.
         for pool in self.pools:
             usage |= pool.usage()

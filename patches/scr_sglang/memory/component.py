@@ -12,6 +12,7 @@ from scr.planning.plan import Bounds
 from scr.records.match import Match
 from scr.sessions.registry import SessionKey
 from scr.sessions.request import SessionRequest
+from scr.sessions.stock import StateRule
 from scr.sessions.store import SessionStore
 from scr.spans import NOWHERE, Span
 from scr_sglang.memory.pages import PageTable
@@ -65,6 +66,10 @@ class Component(ABC, Generic[H]):
     def start(self, scheduler: Any) -> None:
         """Adapt to the scheduler's final settings, or refuse them."""
         return
+
+    def state_rule(self, scheduler: Any) -> StateRule | None:
+        """Return where stock SGLang would keep states, if this is the pool of them."""
+        return None
 
     # Planning and admission.
 

@@ -1,5 +1,6 @@
 """Evict the radix tree's nodes and the sessions' records in one order of use."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from types import MappingProxyType
@@ -23,6 +24,7 @@ class SharedEviction(RadixCache):
 
     pools: Sequence[Component[Any]]
     _short: Amounts = MappingProxyType({})  # During an eviction: what each pool lacks.
+    _before = math.inf  # Nothing that has been used since then may go.
 
     def usage_changed(self) -> None:
         """Take note that sessions may hold more or less than before."""
@@ -56,6 +58,15 @@ class SharedEviction(RadixCache):
     def evict_for_alloc(self, request: Any, **kwargs: Any) -> Any:
         return self._evict_around(partial(super().evict_for_alloc, **kwargs), request)
 
+    def evict_older(self, pool: Component[Any], wanted: int, before: int) -> None:
+        """Try to have `wanted` of a pool free, out of the spare and what was last used `before`."""
+        if (free := pool.available()) < wanted:
+            self._before = before
+            try:
+                self.evict_for_alloc(release.room_for(pool.kind, wanted, free))
+            finally:
+                self._before = math.inf
+
     def evict_host(self, num_tokens: int, component_type: Any = ComponentType.FULL) -> int:
         """Parked sessions and the tree's nodes share the host in one order too."""
         (host,) = (pool.host for pool in self.pools if pool.kind == int(component_type))
@@ -82,7 +93,9 @@ class SharedEviction(RadixCache):
             if pool.host:
                 pool.host.tree_left_device(size - pool.tree_size())
             freed = release.add_evicted(result, pool.kind, spare[pool.kind])
-            release.add_evicted(result, pool.kind, pool.evict(short[pool.kind] - freed))
+            release.add_evicted(
+                result, pool.kind, pool.evict(short[pool.kind] - freed, self._before)
+            )
         self.usage_changed()
         return result
 
@@ -92,17 +105,18 @@ class SharedEviction(RadixCache):
         """Take a step of the tree's walk, which evicts a state at once but only names a leaf."""
         (pool,) = (pool for pool in self.pools if pool.kind == int(kind))
 
-        def older_records_suffice(leaf: Node | None) -> bool:
-            short = self._short.get(pool.kind, 0) - tracker[kind]
-            freed = pool.evict(short, before=pool.tree_age(leaf))
+        def stays(leaf: Node | None) -> bool:
+            """Evict the records that are older. Return whether the tree's node is to stay."""
+            short, age = self._short.get(pool.kind, 0) - tracker[kind], pool.tree_age(leaf)
+            freed = pool.evict(short, before=min(age, self._before))
             tracker[kind] += freed
-            return 0 < short <= freed
+            return 0 < short <= freed or age >= self._before
 
-        if older_records_suffice(None):
+        if stays(None):
             return None, False
         leaf, progressed = super()._evict_device_next_node(kind, tracker)
         if leaf is not None:
-            if pool.kind == PoolKind.ENTRIES and older_records_suffice(leaf):
+            if pool.kind == PoolKind.ENTRIES and stays(leaf):
                 return None, False
             for each in self.pools:
                 each.uses.evicted(leaf)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from scr.identity.inference import Inference
-from scr.report import Reason
+from scr.report import Reason, Report
 from scr.sessions.registry import Session
 from scr.sessions.store import SessionStore
 from scr_sglang.memory.entries import Entries
@@ -72,7 +72,7 @@ class SessionRows(SharedEviction):
             # A hybrid's entries are of no use without the state at the prompt's end.
             if request.keeps and (reservation.prefilled or not self.recurrent):
                 keep_row(self, reservation, request)
-                self._learn_reply(reservation.req, request.session)
+                self.learn_reply(reservation.req, request.session)
             end = reservation.req.owned_kv_len()
             kv.cache_protected_len = min(kv.cache_protected_len, end)
             ranges = [(kv.cache_protected_len, end)]
@@ -85,10 +85,19 @@ class SessionRows(SharedEviction):
             req, checkpointed=checkpointed and (self._entered_tree or not in_session)
         )
         if state := state_of(req):
-            state.release()
+            state.release(req)
         if in_session:
             self.store.trim()
+        if state and state.received is not None:
             self.usage_changed()
+
+    def learn_reply(self, req: Req, session: Session, foreseen: Report | None = None) -> None:
+        """If the session was inferred, let a later request prove it by this reply."""
+        if (state := state_of(req)) and state.inferred and req.finished():
+            report = foreseen or state.report
+            first = bool(report and report.reason in (Reason.FIRST_TURN, Reason.EXACT))
+            prompt_len = len(req.origin_input_ids)
+            self.inference.learn(state.inferred, session, tokens_of(req), prompt_len, first=first)
 
     def _exact_ends(self, reservation: Reservation, up_to: int) -> list[int]:
         """Return where a row with spans enters the tree: also at a branch, for its window."""
@@ -101,9 +110,3 @@ class SessionRows(SharedEviction):
             ends.add(req.swa_branching_seqlen or 0)
             req.swa_branching_seqlen = None
         return [end + ahead for end in sorted(ends) if end > req.kv.cache_protected_len]
-
-    def _learn_reply(self, req: Req, session: Session) -> None:
-        if (state := state_of(req)) and state.inferred and req.finished():
-            first = bool(state.report and state.report.reason in (Reason.FIRST_TURN, Reason.EXACT))
-            prompt_len = len(req.origin_input_ids)
-            self.inference.learn(state.inferred, session, tokens_of(req), prompt_len, first=first)

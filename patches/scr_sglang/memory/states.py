@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from sglang.srt.environ import envs
 from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
+from sglang.srt.runtime_context import mamba_track_grid
 
 from scr.planning.plan import Bounds
 from scr.profile import CHECKPOINT_GRID
@@ -22,6 +23,7 @@ from scr.records.record import Record, Snapshot
 from scr.report import State
 from scr.sessions.registry import SessionKey
 from scr.sessions.request import SessionRequest
+from scr.sessions.stock import StateRule
 from scr.sessions.store import Remains, SessionStore
 from scr_sglang.memory.component import Chunk, Component
 from scr_sglang.memory.pages import PageTable
@@ -29,6 +31,7 @@ from scr_sglang.memory.stock_states import StockStates
 from scr_sglang.memory.transfers import Transfers
 from scr_sglang.memory.tree import find_anywhere, load
 from scr_sglang.profile import loaded
+from scr_sglang.releases import release
 from scr_sglang.request.reservation import Hold, Reservation
 from scr_sglang.sglang_types import Node, PoolKind, Req
 from scr_sglang.support.refusal import UnsupportedError
@@ -66,6 +69,12 @@ class States(Component["StateHold"]):
                 f"a pool of {self.allocator.size} states",
                 f"raise --max-mamba-cache-size above {needed}, or lower --max-running-requests",
             )
+
+    def state_rule(self, scheduler: Any) -> StateRule:
+        interval = mamba_track_grid(self.tree.page_size) if self.tracks else 0
+        own, chunk = self.tree.components[ComponentType.MAMBA], scheduler.chunked_prefill_size or 0
+        unfinished = release.keeps_unfinished_states(own)
+        return StateRule(self.grid, interval, chunk, unfinished, own.mamba_max_states_per_path)
 
     def supply(self, bounds: Bounds, match: Match, owner: SessionKey) -> Bounds:
         checkpoints = self.checkpoints(match.record, owner) if match.runs else {}

@@ -49,6 +49,14 @@ class Release(ABC):
     def rebind_indices(self, runner: Any, forward_batch: Any) -> dict[str, Any]:
         """Make the batch's cached KV indices follow its sequences, and return those fields."""
 
+    def keeps_unfinished_states(self, component: Any) -> bool:
+        """Return whether the tree takes a hybrid's state after each chunk of a prefill."""
+        return True
+
+    def whole_logits(self, output: Any, rows: slice) -> Any:
+        """Return those rows' logits over the whole vocabulary. All ranks must ask together."""
+        return output.next_token_logits[rows]
+
     def attends_both_ways(self, req: Any) -> bool:
         """Return whether some of the prompt's tokens attend to later ones."""
         return False

@@ -77,6 +77,13 @@ class Release10(Release):
         renumbered = (index - sum(gone < index for gone in dropped) for index in joined)
         request._joined_assistant_indices = frozenset(renumbered)
 
+    def keeps_unfinished_states(self, component: Any) -> bool:
+        return bool(component.checkpoints_level >= 3)
+
+    def whole_logits(self, output: Any, rows: slice) -> Any:
+        logits, layout = output.next_token_logits[rows], output.next_token_logits_layout
+        return logits if layout is None else layout.to_full(logits)
+
     def attends_both_ways(self, req: Any) -> bool:
         return bool(req.bidir_prefix_len >= 0)
 

@@ -5,7 +5,8 @@ waiting ── admission ──> reserved ── release ──> ended
    └── if it is retracted ──┘
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -23,6 +24,9 @@ class RequestState:
     request: SessionRequest | None  # If it has a session.
     refusal: Reason | None = None  # Why it may reuse no span, whatever the session holds.
     inferred: Inferred | None = None
+    received: float | None = None  # By the wall clock, if it has a session, in the shadow or not.
+    shadowed: SessionRequest | None = None  # In place of `request`: it is only planned on paper.
+    on_finish: list[Callable[[Req], None]] = field(default_factory=list)
     reservation: Reservation | None = None  # While it has a row.
     report: Report | None = None  # Of its first prefill.
 
@@ -45,9 +49,13 @@ class RequestState:
         if self.request:
             length, self.request.reported = length + self.request.withheld, True
         self.report = reservation.plan.report(length, reservation.prefix_len)
+        if self.request:
+            self.report = self.report.against(self.request.stock_hit.prefix_len)
         return self.report
 
-    def release(self) -> None:
+    def release(self, req: Req) -> None:
+        while self.on_finish and req.finished():
+            self.on_finish.pop()(req)
         if self.reservation is not None:
             self.reservation.close()
             self.reservation = None

@@ -14,9 +14,9 @@ from scr_sglang.request.reservation import Reservation
 from scr_sglang.request.state import RequestState, reservation_of, state_of
 from scr_sglang.scheduler import budget
 from scr_sglang.scheduler.budget import Add
+from scr_sglang.scheduler.reporting import publish
 from scr_sglang.scheduler.reserving import NoRoom, Plain, Reserved, reserve
 from scr_sglang.sglang_types import Adder, Req
-from scr_sglang.ticket import REPORT_KEY
 
 
 @dataclass(frozen=True, slots=True)
@@ -125,6 +125,9 @@ def _first_chunk(adder: Adder, state: RequestState, reservation: Reservation, ad
         return verdict
     if not reservation.spliced:
         reservation.prefix_len = req.prefix_len  # With what SGLang loads from the host.
+    if state.request and state.prompt is not None:
+        limit = req._compute_max_prefix_len(len(state.prompt))
+        state.request.admitted(state.prompt, reservation.prefix_len, limit)
     _chunk_admitted(adder, state, reservation)
     if not (reservation.plan.spans or reservation.plan.stops):
         return verdict
@@ -135,9 +138,7 @@ def _first_chunk(adder: Adder, state: RequestState, reservation: Reservation, ad
 
 def _chunk_admitted(adder: Adder, state: RequestState, reservation: Reservation) -> None:
     if (report := state.chunk_admitted(reservation)) is not None:
-        req, diffed = reservation.req, reservation.match is not None
-        req.customized_info = {**(req.customized_info or {}), REPORT_KEY: [report.to_json()]}
-        cache_of(adder).observer.admitted(state.request, report, diffed=diffed)
+        publish(cache_of(adder), reservation.req, state, report, reservation.match is not None)
 
 
 def _shuns_gaps(adder: Adder, req: Req) -> bool:

@@ -8,6 +8,7 @@ import numpy as np
 from scr.report import Reason
 from scr.sessions.registry import SessionKey
 from scr.sessions.request import SessionRequest
+from scr.spans import NOWHERE
 from scr_sglang.memory.cache import ScrCache, cache_of
 from scr_sglang.request.state import RequestState, tokens_of
 from scr_sglang.sglang_types import Req
@@ -27,9 +28,6 @@ def arrive(
 
 
 def _join_session(cache: ScrCache, req: Req, received: Any, ticket: Ticket) -> RequestState:
-    if received.mm_inputs is not None:
-        # SGLang 1.0 would give each set of images a tree of its own, as for one of its sessions.
-        req.session_id = None
     options, salts, inferred = ticket.options, (req.cache_salt, req.extra_key, req.lora_id), None
     if ticket.name is not None:
         key = SessionKey(ticket.name.session_id, *salts, *ticket.owner, ticket.name.agent)
@@ -37,22 +35,37 @@ def _join_session(cache: ScrCache, req: Req, received: Any, ticket: Ticket) -> R
         inferred = cache.inference.find(ticket.scope, salts, ticket.conversation, tokens_of(req))
         key = inferred.key
 
+    # Images have yet to take the place of their placeholders.
+    padded = getattr(received.mm_inputs, "padded_input_ids", None)
+    prompt = tokens_of(req) if padded is None else np.asarray(padded, dtype=np.int64)
     # With `n` above 1, SGLang prefills the prompt once, and each sample its last token again.
     several = req.sampling_params.n > 1
     sample = several and req.sampling_params.max_new_tokens != 0
-    session = cache.store.sessions.join(key, ticket.issued, fresh=options.exact and not sample)
-    settings = options.override(cache.settings)
-    request = SessionRequest(cache.store, session, settings, cache.template, sample)
+    sessions, fresh = cache.store.sessions, options.exact and not sample
+    forgotten = sessions.nearest(key, prompt) if fresh else []  # Stock would still have these.
+    hit = cache.stock.hit(forgotten, 0, len(prompt) - 1)
+    session = sessions.join(key, ticket.issued, fresh=fresh, shadow=ticket.shadow)
+    store = cache.shadow_store if session.shadow else cache.store
+    request = SessionRequest(
+        store, session, options.override(cache.settings), cache.template, sample
+    )
     request.receipt, request.removed_tokens = ticket.receipt, ticket.removed_tokens
+    request.stock, request.stock_hit = cache.stock, hit
+    request.forgot_from = max((r.base for n, r in forgotten if r.base < n), default=NOWHERE)
+
+    state = RequestState(None, Reason.EXACT if options.exact else None, inferred, ticket.received)
+    if session.shadow:
+        state.shadowed = request
+        return state
+    if received.mm_inputs is not None:
+        # SGLang 1.0 would give each set of images a tree of its own, as for one of its sessions.
+        req.session_id = None
     if several and cache.recurrent:
         _share_a_state(req, received, request)
-
-    state = RequestState(request, Reason.EXACT if options.exact else None, inferred)
-    if session.records:
-        # Images have yet to take the place of their placeholders.
-        padded = getattr(received.mm_inputs, "padded_input_ids", None)
-        prompt = tokens_of(req) if padded is None else np.asarray(padded, dtype=np.int64)
-        state.appends_to = request.arrive(prompt)
+    state.request, state.appends_to = (
+        request,
+        request.arrive(prompt[: len(prompt) - request.withheld]),
+    )
     return state
 
 

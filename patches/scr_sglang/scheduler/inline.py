@@ -26,6 +26,13 @@ class Prefill:
     slots: torch.Tensor  # Of the tokens that the tree did not have.
     outputs: list[torch.Tensor]  # The logits, and the hidden state from which a draft's come.
     replayed: bool  # From a prefill graph.
+    logits: Any  # SGLang's output, with the logprobs that the request has asked for.
+
+
+def chunk_tokens(scheduler: Any) -> int:
+    """SGLang has set memory aside for a forward pass no longer than its own chunk."""
+    chunk = cache_of(scheduler).settings.refresh_chunk_tokens
+    return min(chunk, scheduler.chunked_prefill_size or chunk)
 
 
 @contextmanager
@@ -71,8 +78,8 @@ def prefill(
         # Expert parallelism, for one, needs the token counts that this gathers.
         batch = scheduler.dp_attn_adapter.maybe_prepare_mlp_sync_batch(batch)
         with _on_the_forward_stream(scheduler):
-            outputs, replayed = _forward(scheduler, batch, following)
-        yield Prefill(req, slots, outputs, replayed)
+            outputs, result = _forward(scheduler, batch, following)
+        yield Prefill(req, slots, outputs, bool(result.can_run_cuda_graph), result.logits_output)
     finally:
         release_kv_cache(req, cache, checkpoint=False)
 
@@ -89,8 +96,8 @@ def _on_the_forward_stream(scheduler: Any) -> Iterator[None]:
         own.wait_stream(scheduler.forward_stream)
 
 
-def _forward(scheduler: Any, batch: Any, following: int) -> tuple[list[torch.Tensor], bool]:
-    """Return the outputs on the host, and whether a graph was replayed."""
+def _forward(scheduler: Any, batch: Any, following: int) -> tuple[list[torch.Tensor], Any]:
+    """Return the outputs on the host, and the worker's whole result."""
     batch.input_ids = batch.prefill_input_ids_cpu.to(batch.out_cache_loc.device)
     batch.prefill_input_ids_cpu = None
     if scheduler.spec_algorithm.is_eagle():
@@ -102,4 +109,4 @@ def _forward(scheduler: Any, batch: Any, following: int) -> tuple[list[torch.Ten
         result = scheduler.tp_worker.forward_batch_generation(batch, is_verify=True)
         outputs = [result.logits_output.next_token_logits]
     outputs = [output.to("cpu", torch.float32, copy=True) for output in outputs]  # This waits.
-    return outputs, bool(result.can_run_cuda_graph)
+    return outputs, result

@@ -7,11 +7,13 @@ from typing import Any
 
 from sglang.srt.runtime_context import get_context
 
+from scr.sessions.stock import StockCache
 from scr_sglang import hooks, support
 from scr_sglang.chat_template import learn_template
 from scr_sglang.forward import gap_view
 from scr_sglang.forward.draft import draft_runner
 from scr_sglang.memory.cache import cache_of
+from scr_sglang.memory.tree import lookahead
 from scr_sglang.profile import loaded
 from scr_sglang.releases import release
 from scr_sglang.scheduler import selfcheck
@@ -41,11 +43,16 @@ def start(_: None, scheduler: Any, *args: Any, **kwargs: Any) -> None:
         hooks.install(hooks.pool_table(pool.kind))
     cache.template = learn_template(scheduler)
     cache.capabilities = selfcheck.prove(scheduler)
+    rule = next(filter(None, (pool.state_rule(scheduler) for pool in cache.pools)), None)
+    cache.stock = StockCache(cache.page_size, lookahead(cache), rule)
+    if cache.settings.audit:
+        scheduler.tp_worker.model_runner.scr_audits = cache.audits
+        hooks.install(hooks.audit_table())
     cache.observer.flops = loaded(scheduler.tp_worker.model_runner).flops
     if scheduler.metrics_reporter.is_stats_logging_rank:
         cache.observer.log_requests = cache.settings.log_requests
         if get_context().resolved_server_args_dict()["enable_metrics"]:
-            cache.observer.export(scheduler.metrics_collector.labels)
+            cache.observer.export(scheduler.metrics_collector.labels, cache.settings)
 
 
 def is_report_key(result: bool, streamer: Any, key: str) -> bool:

@@ -17,14 +17,16 @@ from scr_sglang.support import can_reuse
 
 def choice_for(cache: ScrCache, req: Req, state: RequestState) -> Choice:
     """Return the plan for the prefix that SGLang has matched. It may be from an earlier round."""
-    if state.request and not can_reuse(req, images=_reuses_images(cache, req, state.request)):
+    if state.request and not may_reuse(cache, req, state.request):
         state.request, state.refusal = None, Reason.UNSUPPORTED_REQUEST
     if (request := state.request) and not request.images:
         request.images = images_of(req)  # SGLang may drop the request's own before its row.
-    if request is None or state.refusal is not None:
+    if request is None:
         return Choice(Plan(reason=state.refusal))
     if state.prompt is None:
         state.prompt = tokens_of(req)
+    if state.refusal is not None:
+        return Choice(Plan(reason=state.refusal))
     bounds = partial(bounds_of, cache, req, request.session.key, len(state.prompt))
     return request.plan(state.prompt, _prefix_len(req), bounds)
 
@@ -37,14 +39,14 @@ def bounds_of(cache: ScrCache, req: Req, owner: SessionKey, length: int, match: 
     return bounds
 
 
-def _reuses_images(cache: ScrCache, req: Req, request: SessionRequest) -> bool:
-    """Return whether spans may hold or follow the request's images.
+def may_reuse(cache: ScrCache, req: Req, request: SessionRequest) -> bool:
+    """Return whether the request can have spans, among its images too.
 
     Samples share a state by a token that `arrival` withholds, which it does for text alone. And
     where SGLang does not trust an image's tokens to identify it, it changes the salt.
     """
     alone, trusted = req.sampling_params.n == 1, req.cache_salt == request.session.key.cache_salt
-    return cache.capabilities.reuses_images and alone and trusted
+    return can_reuse(req, images=cache.capabilities.reuses_images and alone and trusted)
 
 
 def _prefix_len(req: Req) -> int:

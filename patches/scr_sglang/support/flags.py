@@ -90,8 +90,12 @@ def causes(resolved: Mapping[str, Any], given: Collection[str]) -> Iterator[Caus
     if (way := resolved.get("speculative_algorithm")) and way.upper() not in _ALGORITHMS:
         yield Cause(f"--speculative-algorithm {way}", f"use one of {', '.join(_ALGORITHMS)}")
     gathers = resolved.get("enable_dp_attention") or resolved.get("attn_dp_size", 1) > 1
-    if gathers and Settings.load().refresh != "off":  # A lone forward pass would hang.
-        yield Cause("--scr-refresh with DP attention", "drop the flag")
+    settings = Settings.load()
+    for name, wanted in (("refresh", settings.refresh != "off"), ("audit", settings.audit)):
+        if gathers and wanted:  # A lone forward pass would hang.
+            yield Cause(f"--scr-{name} with DP attention", "drop the flag")
+    if settings.audit and not resolved.get("enable_metrics"):
+        yield Cause("--scr-audit without metrics, which hold its findings", "add --enable-metrics")
     app = envs.SGLANG_HTTP_SERVER_APP_PATH
     if resolved.get("tokenizer_worker_num", 1) > 1 and app.get() not in (app.default, WORKER_APP):
         yield Cause("another app in the tokenizer workers", "unset SGLANG_HTTP_SERVER_APP_PATH")

@@ -33,6 +33,8 @@ class _RefusedError(Exception):
 
 
 def orders_for(exchange: Exchange, manager: Any, responses_request: Any = None) -> Orders:
+    if not exchange.may_edit:
+        return Orders()
     longest, reserved = manager.max_req_input_len, manager.num_reserved_tokens
     context = min(manager.model_config.context_len - reserved, longest + UNUSABLE_TOKENS)
     room = None

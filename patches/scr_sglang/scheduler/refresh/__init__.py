@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from scr_sglang.memory.cache import cache_of
+from scr_sglang.scheduler.inline import chunk_tokens
 from scr_sglang.scheduler.refresh import dense, hybrid
 
 
@@ -15,9 +16,7 @@ def instead_of_sleep(sleep: Callable[[Any], None], scheduler: Any) -> None:
     cache = cache_of(scheduler)
     if cache.settings.refresh == "idle" and not scheduler.weight_updater.offload_tags:
         waiting, advance = cache.store.approximate, (hybrid if cache.recurrent else dense).advance
-        chunk = cache.settings.refresh_chunk_tokens
-        # SGLang has set memory aside for a forward pass no longer than its own chunk.
-        chunk = min(chunk, scheduler.chunked_prefill_size or chunk)
+        chunk = chunk_tokens(scheduler)
         while waiting:
             record, session = next(reversed(waiting.items()))  # The likeliest to come back.
             # An adapter can be unloaded without the session's knowing, and no pixels are kept.
@@ -26,4 +25,5 @@ def instead_of_sleep(sleep: Callable[[Any], None], scheduler: Any) -> None:
             if wanted and (computed := advance(scheduler, record, session, chunk)) is not None:
                 return cache.observer.refreshed(computed)
             waiting.pop(record, None)
-    sleep(scheduler)
+    if not cache.audits.waiting:
+        sleep(scheduler)

@@ -34,6 +34,7 @@ class Request:
     exact: bool = False
     images: Images = ()
     receipt: Receipt | None = None
+    limit: int | None = None  # From here on its logits are wanted. The default is its last token.
 
     @property
     def prompt(self) -> Tokens:
@@ -44,7 +45,6 @@ class Memory(Protocol):
     """A memory models the KV pool and the radix tree, with pages of one token."""
 
     store: SessionStore
-    hybrid: bool
 
     def match(self, request: Request) -> int:
         """Return how many of the prompt's tokens the tree has, and lock them."""
@@ -66,6 +66,16 @@ class Memory(Protocol):
 
 
 @dataclass(frozen=True, slots=True)
+class Admitted:
+    """This is a request with a session, between its plan and its record."""
+
+    own: SessionRequest
+    choice: Choice
+    lease: Lease | None
+    report: Report
+
+
+@dataclass(frozen=True, slots=True)
 class Simulation:
     """Requests come one at a time. A hybrid's pool of states never fills."""
 
@@ -74,43 +84,50 @@ class Simulation:
     template: Template = field(default_factory=Template)
 
     def serve(self, request: Request) -> tuple[Report, Match | None]:
-        memory, store, length = self.memory, self.memory.store, len(request.tokens)
-        prefix_len = memory.match(request)
         if request.plain is not None:
-            memory.make_room(request, prefix_len)
-            memory.insert(request, length)
+            prefix_len = self.memory.match(request)
+            self.memory.make_room(request, prefix_len)
+            self.memory.insert(request, len(request.tokens))
             return Report(request.prompt_len, prefix_len, (), request.plain), None
+        session = self.memory.store.sessions.join(request.key, 0, fresh=request.exact)
+        admitted = self.admit(request, session)
+        self.keep(request, admitted)
+        return admitted.report, admitted.choice.match
 
-        session = store.sessions.join(request.key, 0, fresh=request.exact)
-        own = SessionRequest(store, session, request.settings, self.template)
+    def admit(self, request: Request, session: Session) -> Admitted:
+        prefix_len = self.memory.match(request)
+        own = SessionRequest(self.memory.store, session, request.settings, self.template)
         own.images, own.receipt = request.images, request.receipt
         own.arrive(request.prompt)
         choice = Choice(Plan(reason=Reason.EXACT))
         if not request.exact:
-            choice = own.plan(
-                request.prompt, prefix_len, partial(self._bounds, request, prefix_len)
-            )
-        choice, lease = self._admit(request, choice, prefix_len)
+            bounds = partial(self._bounds, request, prefix_len)
+            choice = own.plan(request.prompt, prefix_len, bounds)
+        choice, lease = self._pin(request, choice, prefix_len)
         own.prefilled(choice.match)
+        return Admitted(own, choice, lease, choice.plan.report(request.prompt_len, prefix_len))
 
+    def keep(self, request: Request, admitted: Admitted) -> None:
+        memory, store, length = self.memory, self.memory.store, len(request.tokens)
+        choice, lease = admitted.choice, admitted.lease
         plan, match, exact_end = choice.plan, choice.match, min(choice.plan.start, length)
         memory.insert(request, exact_end)
         remains, lineage = Remains(length, snapshots=self._snapshots(request, choice)), None
         if lease and match:
             lease.release_sources()
             remains.pages = memory.adopt(lease, length - max(exact_end, lease.borrowed_end))
-            lineage = Lineage(match, plan, prefix_len)
-        own.keep(request.tokens, request.prompt_len, remains, match, lineage)
+            lineage = Lineage(match, plan, admitted.report.prefix_tokens)
+        admitted.own.keep(request.tokens, request.prompt_len, remains, match, lineage)
         store.pages.ledger.unpin(remains.pages)
         store.trim()
-        memory.finish(request, exact_end, session)
-        return plan.report(request.prompt_len, prefix_len), match
+        memory.finish(request, exact_end, admitted.own.session)
 
     def _bounds(self, request: Request, prefix_len: int, match: Match) -> Bounds:
         length, in_tree = request.prompt_len, self.memory.in_tree(request, match.record)
-        return Bounds(length, prefix_len, length - 1, in_tree, self.max_moves, self.memory.hybrid)
+        limit = length - 1 if request.limit is None else request.limit
+        return Bounds(length, prefix_len, limit, in_tree, self.max_moves, self.memory.store.hybrid)
 
-    def _admit(
+    def _pin(
         self, request: Request, choice: Choice, prefix_len: int
     ) -> tuple[Choice, Lease | None]:
         """Pin the sources and make room beside them, or else go on without spans."""
@@ -126,7 +143,7 @@ class Simulation:
         return choice, None
 
     def _snapshots(self, request: Request, choice: Choice) -> list[Snapshot]:
-        if not self.memory.hybrid:
+        if not self.memory.store.hybrid:
             return []
         places: list[tuple[State, int]] = [("checkpoint", stop) for stop in choice.plan.stops]
         places.append(("prompt", request.prompt_len))

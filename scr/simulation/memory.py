@@ -9,12 +9,12 @@ from scr.config import InvalidInputError, Settings
 from scr.pages.ledger import PageLedger, Pages
 from scr.planning.select import Choice
 from scr.records.record import Record
-from scr.replay.prefixes import Prefixes
-from scr.replay.simulation import Request
-from scr.replay.tree import Node, Tree
 from scr.sessions.lease import Lease
-from scr.sessions.registry import Session
+from scr.sessions.registry import Session, SessionRegistry
 from scr.sessions.store import SessionStore
+from scr.simulation.prefixes import Prefixes
+from scr.simulation.serving import Request
+from scr.simulation.tree import Node, Tree
 
 
 class _Uncounted(PageLedger):
@@ -29,14 +29,35 @@ class _Uncounted(PageLedger):
     retain = release = pin = unpin = _ignore
 
 
-class Boundless:
-    """With no pool to bound them, each session has so many `records`, and `prompts` in the tree."""
+def paper_store(
+    settings: Settings, hybrid: bool, sessions: SessionRegistry | None = None
+) -> SessionStore:
+    """Return a store whose records have pages of one token, in no pool."""
+    states = _Uncounted() if hybrid else None
+    return SessionStore(settings, _Uncounted(), 1, states, sessions=sessions)
+
+
+class PaperMemory:
+    """With no pool to bound them, each session of a `paper_store` has so many `records`."""
+
+    def __init__(self, store: SessionStore, records: int = 32) -> None:
+        self.store, self._max_records = store, records
+
+    def adopt(self, lease: Lease, count: int) -> Pages:
+        return np.broadcast_to(np.int64(0), len(lease.borrowed) + count)  # It takes no memory.
+
+    def finish(self, request: Request, end: int, session: Session) -> None:
+        if len(session.records) > self._max_records:
+            self.store.forget(next(iter(session.records)))
+
+
+class Boundless(PaperMemory):
+    """The tree has so many `prompts` of each session."""
 
     def __init__(
         self, settings: Settings, hybrid: bool = False, records: int = 32, prompts: int = 8
     ) -> None:
-        self.store = SessionStore(settings, _Uncounted(), 1, _Uncounted() if hybrid else None)
-        self.hybrid, self._max_records = hybrid, records
+        super().__init__(paper_store(settings, hybrid), records)
         self._tree = Prefixes(settings.max_sessions, prompts, hybrid)
 
     def match(self, request: Request) -> int:
@@ -51,19 +72,12 @@ class Boundless:
     def insert(self, request: Request, end: int) -> None:
         self._tree.insert(request.key, request.tokens[:end])
 
-    def adopt(self, lease: Lease, count: int) -> Pages:
-        return np.broadcast_to(np.int64(0), len(lease.borrowed) + count)  # It takes no memory.
-
-    def finish(self, request: Request, end: int, session: Session) -> None:
-        if len(session.records) > self._max_records:
-            self.store.forget(next(iter(session.records)))
-
 
 class Pooled:
     """The tree and the sessions share `size` slots, and give them up in one order of use."""
 
     def __init__(self, settings: Settings, hybrid: bool, size: int) -> None:
-        self._ledger, self._size, self.hybrid = PageLedger(size, lambda _: None), size, hybrid
+        self._ledger, self._size = PageLedger(size, lambda _: None), size
         self.store = SessionStore(settings, self._ledger, 1, _Uncounted() if hybrid else None)
         self._tree = Tree(self.store.clock, hybrid, np.empty(0, dtype=np.int64))
         self._prefix: list[Node] = []  # Of the request that is being served.

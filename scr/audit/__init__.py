@@ -1,0 +1,1 @@
+"""Choose served requests, and compare their replies with an exact prefill's."""

@@ -1,0 +1,1 @@
+"""Serve requests on paper, for `scr replay` and for sessions in the shadow."""

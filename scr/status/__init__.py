@@ -1,0 +1,1 @@
+"""`scr status` sums up a running server's metrics."""
