@@ -15,11 +15,14 @@ from rich.progress import track
 from rich.table import Table
 
 from scr.config import DEFAULT_MODEL, PAPER, InvalidInputError, Options
+from scr.naming.template import Template
+from scr.replay.entry import Notes
 from scr.replay.render import Renderer
-from scrbench import decisions, results, server
+from scrbench import decisions, fidelity_logs, results, server
 from scrbench.client import Client, RequestError
 from scrbench.fidelity_models import UNROTATED, Local, Outcome, Remote
-from scrbench.fidelity_tasks import Case, Tasks, from_trace
+from scrbench.fidelity_tasks import Case, Tasks
+from scrbench.workloads import entries_of
 
 Arms = dict[str, dict[str, Any]]
 Summary = dict[str, dict[str, dict[str, Any]]]  # By task, arm and measure.
@@ -27,6 +30,7 @@ Summary = dict[str, dict[str, dict[str, Any]]]  # By task, arm and measure.
 ARMS: Arms = {"exact": {"exact": True}, "paper": dict(PAPER), "default": {}}
 SWEEP = ["repair_tokens=48,mention_tokens=0", "repair_tokens=0", "repair_tokens=96", "max_spans=1"]
 TASKS = ["needle", "changed", "deleted", "many", "chain"]
+_LONGEST_EDIT, _LONGEST_PRUNED = 8000, 1000  # Tokens.
 
 
 def parse_arm(text: str) -> dict[str, int]:
@@ -127,11 +131,24 @@ def cases_of(args: argparse.Namespace, renderer: Renderer) -> dict[str, list[Cas
             task: max(args.cases // 8, 1) if task == "chain" else args.cases for task in TASKS
         }
         return {task: [makers[task]() for _ in range(counts[task])] for task in args.tasks}
-    sessions = from_trace(args.trace, renderer, args.max_tokens, args.seed)
+    sessions = fidelity_logs.sessions_of(entries_of(args.trace), renderer)
     sessions = {"all": sessions, "even": sessions[::2], "odd": sessions[1::2]}[args.sessions]
-    replies = [cases for own in sessions for cases in own]
+    edits = [case for own in sessions for case in fidelity_logs.own_edits(own, renderer)]
+    if edits:
+        limit = args.max_tokens or _LONGEST_EDIT
+        replies = [[case] for case in edits if max(map(len, case.turns)) <= limit]
+        print(
+            f"The log has {len(edits)} edits, and {len(replies)} are within --max-tokens {limit}."
+        )
+    else:
+        print("The log has no edits of its own, so tool results are pruned from it.")
+        limit, rng = args.max_tokens or _LONGEST_PRUNED, random.Random(args.seed)
+        chats = filter(None, (own[-1].body.get("messages") for own in sessions))
+        replies = [
+            each for chat in chats for each in fidelity_logs.pruned(chat, renderer, limit, rng)
+        ]
     if not replies:
-        raise InvalidInputError(f"{args.trace} has no reply that follows an older tool result")
+        raise InvalidInputError(f"{args.trace} has nothing to measure")
     random.Random(args.seed).shuffle(replies)
     # Every reply gives a case before any gives another.
     order = sorted((n, reply) for reply, cases in enumerate(replies) for n in range(len(cases)))
@@ -164,6 +181,8 @@ def measure(args: argparse.Namespace, console: Console) -> None:
     arms = {**ARMS, **{text: parse_arm(text) for text in sweep}}
     # These tasks measure the repair, so every arm reuses after any edit, as the paper does.
     arms = {arm: {"reuse": "all", **options} for arm, options in arms.items()}
+    if args.trace:
+        arms["safe"] = {"reuse": "safe"}
     client = Client(args.url) if args.url else None
     if client and "scr" not in client.info():
         raise InvalidInputError(f"{args.url} does not serve with Suffix Cache Reuse")
@@ -174,8 +193,11 @@ def measure(args: argparse.Namespace, console: Console) -> None:
         flags = ["--model-path", name, "--max-total-tokens", 4096, "--mem-fraction-static", 0.85]
         with server.running(flags) as started:
             return decide(args, Client(started.url), name, console)
-    tasks = cases_of(args, Renderer(name))
-    model = Remote(client) if client else Local(name)
+    renderer = Renderer(name, Notes())
+    tasks = cases_of(args, renderer)
+    model = (
+        Remote(client) if client else Local(name, renderer.template if args.trace else Template())
+    )
     if client is None:  # No server can be asked to do this.
         arms["keys not rotated"] = {"reuse": "all", UNROTATED: True}
 
@@ -209,9 +231,9 @@ def main() -> None:
     kinds = ["stamp", "move", "summary", "tool output", "old turns", "reasoning"]
     kinds += decisions.CORRECTIONS
     add("--edits", nargs="+", choices=kinds, default=kinds, help="the kinds for --decisions")
-    add("--trace", metavar="FILE", help="instead of the tasks, prune tool results in these chats")
+    add("--trace", metavar="FILE", help="instead of the tasks, the edits in this log or folder")
     add("--sessions", choices=["all", "even", "odd"], default="all", help="to hold half out")
-    add("--max-tokens", type=int, default=1000, help="longest prompt made from a trace")
+    add("--max-tokens", type=int, help="longest prompt from a trace (8000; 1000 if it is pruned)")
     add("--cases", type=int, default=16, help="per task or kind; an eighth as many chains")
     add("--sweep", nargs="*", metavar="OPTION=N,...", help="more arms")
     add("--seed", type=int, default=0)

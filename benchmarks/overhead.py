@@ -13,7 +13,6 @@ from itertools import zip_longest
 from pathlib import Path
 
 import httpx
-import numpy as np
 
 from scr.config import DEFAULT_MODEL, InvalidInputError
 from scrbench import results, server, tiny, workloads
@@ -46,12 +45,9 @@ def compare(
             pairs = zip(runs[stock].replies, runs[patched].replies, strict=True)
             differing += sum(one.tokens != other.tokens for (one,), (other,) in pairs)
             requests += len(wave)
-    ratio = np.divide(*np.sum(seconds, axis=0))
-    resampled = np.random.default_rng(0).choice(seconds, (2000, len(seconds))).sum(axis=1)
-    low, high = np.percentile(np.divide(*resampled.T), [2.5, 97.5])
     print(
         f"{'with' if with_ids else 'without'} session ids: "
-        f"{ratio:.1%} [{low:.1%}, {high:.1%}] of stock's throughput; "
+        f"{results.show_ratio(results.ratio(seconds))} of stock's throughput; "
         f"{differing} of {requests} answers differ",
         flush=True,
     )

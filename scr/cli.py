@@ -55,5 +55,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         importlib.import_module(f"scr.{command}.command").main(flags)
     except (InvalidInputError, OSError) as error:
         sys.exit(printable(f"scr: {error}"))
+    except MemoryError:
+        sys.exit("scr: out of memory")
     except KeyboardInterrupt:
         sys.exit(130)

@@ -1,6 +1,7 @@
 """Read what a model's config tells, for the server and for `scr replay`."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -22,6 +23,16 @@ _FAMILIES = {
     "qwen3_5_moe_text": _Family(hybrid=True),
     "qwen3_next": _Family(hybrid=True),
 }
+_RECURRENT = re.compile("mamba|linear_attention|^conv$|^conv_L_cache$|^nemotron_h$|^kimi_linear$")
+_NO_DECODER = re.compile("Bert|Roberta|Classification|Reward")
+_REFUSED_FIELDS = {
+    "index_topk": "its sparse-attention indexer",
+    "compress_ratios": "its compressed or sparse attention",
+    "sparse_attention_config": "its compressed or sparse attention",
+    "attention_chunk_size": "its chunked attention",
+    "ngram_vocab_size_ratio": "its n-gram embeddings",
+    "is_encoder_decoder": "its encoder",
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,24 +44,39 @@ class Profile:
     flops: FlopModel | None = None  # `None` if the FLOP model does not cover its layers.
     # The kinds of RoPE that it uses whose frequencies change with the prompt's length.
     varying_ropes: tuple[str, ...] = ()
+    refused: tuple[str, ...] = ()  # What the server would not start with, as far as the file shows.
 
     @staticmethod
     def of(config: Mapping[str, Any]) -> "Profile":
         """Read the content of a checkpoint's `config.json`."""
         text = config.get("text_config") or config
         outer, inner = (_FAMILIES.get(c.get("model_type", ""), _Family()) for c in (config, text))
+        ropes = _varying_ropes(text.get("rope_parameters") or text.get("rope_scaling") or {})
         return Profile(
             recurrent=inner.hybrid or "linear_attention" in (text.get("layer_types") or ()),
             hybrid=inner.hybrid,
             checkpoint_grid=config.get("mamba_chunk_size") or CHECKPOINT_GRID,
             images=outer.images and "image_token_id" in config,
             flops=FlopModel.from_config(text),
-            varying_ropes=_varying_ropes(text.get("rope_parameters") or {}),
+            varying_ropes=ropes,
+            refused=(*_refused(text, inner), *(f"its {kind} position embedding" for kind in ropes)),
         )
+
+
+def _refused(text: Mapping[str, Any], family: _Family) -> Iterator[str]:
+    """The server itself goes by SGLang's classes, which know more than the file tells."""
+    given = {key for key, value in text.items() if value}
+    kinds = set(text.get("layer_types") or ())
+    named = any(_RECURRENT.search(name) for name in kinds or (*given, text.get("model_type", "")))
+    if not family.hybrid and (named or given & {"linear_attn_config", "hybrid_override_pattern"}):
+        yield "its recurrent layers"
+    yield from dict.fromkeys(what for key, what in _REFUSED_FIELDS.items() if key in given)
+    if any(_NO_DECODER.search(name) for name in text.get("architectures") or ()):
+        yield "not being a decoder that generates"
 
 
 def _varying_ropes(parameters: Mapping[str, Any]) -> tuple[str, ...]:
     """A config has one set of parameters, or one for each kind of layer."""
     sets = [parameters, *(value for value in parameters.values() if isinstance(value, Mapping))]
-    kinds = (each.get("rope_type") for each in sets)
+    kinds = (each.get("rope_type", each.get("type")) for each in sets)
     return tuple(kind for kind in kinds if kind in ("dynamic", "longrope"))

@@ -1,5 +1,6 @@
 """Every response carries this report."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import Any, Literal
@@ -21,6 +22,17 @@ class Edit(StrEnum):
     STAMP = "stamp"
     SHRINKING = "shrinking"
     CORRECTION = "correction"
+
+
+SEVERAL = "several"
+
+
+def name_of(edits: Iterable[Edit]) -> str | None:
+    """Return one name for a request's edits. A correction counts before all others."""
+    kinds = {edit.value for edit in edits}
+    if Edit.CORRECTION in kinds:
+        return Edit.CORRECTION.value
+    return SEVERAL if len(kinds) > 1 else next(iter(kinds), None)
 
 
 class Reason(StrEnum):

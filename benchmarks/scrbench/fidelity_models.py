@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from scr.config import InvalidInputError, Settings
+from scr.naming.template import Template
 from scr.planning.plan import MAX_MOVES
 from scr.report import Report
 from scr.sessions.registry import SessionKey
@@ -35,7 +36,8 @@ class Outcome:
 class Local:
     """The Transformers oracle carries out the server's plans, in float32."""
 
-    def __init__(self, model: str) -> None:
+    def __init__(self, model: str, template: Template) -> None:
+        self._template = template
         self._oracle = Oracle(model, "cuda" if torch.cuda.is_available() else "cpu")
         self._first: Transcript | None = None
         if self._oracle.linear_layers:
@@ -48,7 +50,10 @@ class Local:
         settings = Settings(**known)
         # The oracle has only the last request's entries, so the session keeps no others.
         memory, source = Boundless(settings, records=1, prompts=1), self._first
-        simulation, key = Simulation(memory, MAX_MOVES["float32"]), SessionKey("case")
+        simulation, key = (
+            Simulation(memory, MAX_MOVES["float32"], self._template),
+            SessionKey("case"),
+        )
         first = np.array(source.tokens, dtype=np.int64)
         simulation.serve(Request(key, first, len(first), settings))
 

@@ -1,20 +1,15 @@
 """Make the edits on which to measure what reuse does to a model's next tokens."""
 
 import random
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
-from itertools import combinations
 from typing import Any
 
 from scr.replay.entry import Entry
-from scr.replay.log import read_log
 from scr.replay.render import Renderer
 
 CONTINUATION_TOKENS = 40
 PLACEHOLDER = "[Output removed to save space.]"
-_MAX_CUTS = 16  # Per reply.
 
 Messages = list[dict[str, Any]]
 
@@ -143,46 +138,6 @@ class Tasks:
 
     def _code(self) -> str:
         return str(self._random.randrange(1000, 10000))
-
-
-def from_trace(path: str, renderer: Renderer, max_tokens: int, seed: int) -> list[list[list[Case]]]:
-    """Return, by session and reply, shuffled ways to remove one or two earlier tool results.
-
-    Long messages are cut short and old ones are dropped, to fit `max_tokens`.
-    """
-    longest: dict[str | None, Messages] = {}
-    for entry in read_log(path, partial(print, file=sys.stderr)):
-        longest[entry.session_id] = entry.body["messages"]
-    rng = random.Random(seed)
-    return [list(_pruned(own, renderer, max_tokens, rng)) for own in longest.values()]
-
-
-def _pruned(
-    chat: Messages, renderer: Renderer, limit: int, rng: random.Random
-) -> Iterator[list[Case]]:
-    chat = [_shortened(message, limit * 2 // 5) for message in chat]
-    head = chat[:1] if chat[0]["role"] == "system" else []
-    for end, reply in enumerate(chat):
-        if reply["role"] != "assistant" or not isinstance(reply.get("content"), str):
-            continue
-        window = chat[len(head) : end]
-        while len(window) > 2 and len(render(renderer, head + window)) > limit:
-            window = window[1:]
-        results = [i for i, m in enumerate(window[:-3]) if m["role"] == "tool" and m.get("content")]
-        continuation = renderer.encode(reply["content"])[:CONTINUATION_TOKENS].tolist()
-        if not results or len(continuation) < 16:
-            continue
-        cuts = [*combinations(results, 1), *combinations(results, 2)]
-        old, cases = render(renderer, head + window[:-1]), []
-        for cut in rng.sample(cuts, min(len(cuts), _MAX_CUTS)):
-            new = [{**m, "content": PLACEHOLDER} if i in cut else m for i, m in enumerate(window)]
-            cases.append(Case([old, render(renderer, head + new)], continuation))
-        yield cases
-
-
-def _shortened(message: dict[str, Any], characters: int) -> dict[str, Any]:
-    content = message.get("content")
-    return {**message, "content": content[:characters]} if isinstance(content, str) else message
 
 
 def exchange(text: str) -> Messages:

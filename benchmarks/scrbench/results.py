@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 RESULTS_VERSION = 1
@@ -21,6 +22,17 @@ def spread(values: Sequence[float]) -> dict[str, float]:
 def show(figure: dict[str, float], factor: float = 1, digits: int = 0) -> str:
     median, low, high = (f"{figure[key] * factor:,.{digits}f}" for key in ("median", "min", "max"))
     return median if low == high else f"{median} ({low}-{high})"
+
+
+def ratio(pairs: Sequence[tuple[float, float]]) -> dict[str, float]:
+    """Return the ratio of the pairs' two sums, with a 95% interval from a bootstrap."""
+    resampled = np.random.default_rng(0).choice(pairs, (2000, len(pairs))).sum(axis=1)
+    low, high = np.percentile(np.divide(*resampled.T), [2.5, 97.5])
+    return {"mean": float(np.divide(*np.sum(pairs, axis=0))), "low": low, "high": high}
+
+
+def show_ratio(figure: dict[str, float]) -> str:
+    return "{mean:.1%} [{low:.1%}, {high:.1%}]".format(**figure)
 
 
 def hardware() -> str:

@@ -8,8 +8,10 @@ from typing import Any
 
 from scr.config import InvalidInputError
 from scr.profile import Profile
+from scr.replay.entry import Entry, Notes
 from scr.replay.log import read_log
 from scr.replay.render import Renderer
+from scr.text import printable
 from scrbench import screens
 from scrbench.edits import Editor
 
@@ -131,10 +133,18 @@ def screenshots(config: Any, scale: float, sessions: int) -> Workload:
     )
 
 
+def entries_of(path: str) -> list[Entry]:
+    """Return the log's requests, and print what was left out."""
+    entries = list(read_log([path], notes := Notes()))
+    for note in notes:
+        print(printable(note), file=sys.stderr)
+    return entries
+
+
 def from_trace(path: str, model: str) -> list[Script]:
     """Return the log's sessions in order of appearance. Requests without an id count as one."""
     renderer, sessions = Renderer(model), {}  # type: ignore[var-annotated]
-    for entry in read_log(path, partial(print, file=sys.stderr)):
+    for entry in entries_of(path):
         script = sessions.setdefault(entry.session_id, Script([], []))
         script.turns.append(renderer.prompt(entry).tolist())
     if not sessions:

@@ -11,13 +11,13 @@ from scr.audit.pacing import Pace
 from scr.audit.scoring import Rows, Score
 from scr.config import Reuse
 from scr.pages.loan import Loan
-from scr.report import Edit, Report
+from scr.report import SEVERAL, Edit, Report, name_of
 from scr.spans import Tokens
 
 MAX_WAITING = 64
 _MAX_EXACT = MAX_WAITING // 4  # They only show the noise, and must not crowd out the others.
 
-EXACT, EARLIER, SEVERAL = "exact", "earlier_edit", "several"
+EXACT, EARLIER = "exact", "earlier_edit"
 KINDS = (EXACT, *(edit.value for edit in Edit), SEVERAL, EARLIER)
 
 
@@ -33,10 +33,8 @@ def kind_of(report: Report, reuse: Reuse) -> str:
     """Return the kind of edit that makes the request approximate."""
     if not report.approximate_tokens:
         return EXACT
-    if reuse == "all" and Edit.CORRECTION in report.edits:
-        return Edit.CORRECTION.value
-    kinds = {edit.value for edit in report.edits if edit is not Edit.CORRECTION}
-    return SEVERAL if len(kinds) > 1 else next(iter(kinds), EARLIER)
+    reused = (edit for edit in report.edits if reuse == "all" or edit is not Edit.CORRECTION)
+    return name_of(reused) or EARLIER
 
 
 @dataclass(eq=False, slots=True, weakref_slot=True)

@@ -5,7 +5,9 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from scr.config import MAX_SESSION_ID_CHARS, InvalidInputError, Settings, check_session_id
+import orjson
+
+from scr.config import MAX_SESSION_ID_CHARS, InvalidInputError, Options, Settings, check_session_id
 
 
 class KnownId(NamedTuple):
@@ -36,6 +38,7 @@ KNOWN_IDS = (
     KnownId("OpenCode", "x-opencode-session"),
     KnownId("OpenCode", "x-session-affinity"),
 )
+SALT_HEADER, _OPTIONS_HEADER = "x-scr-cache-salt", "X-SCR-Options"
 _KEY_HEADERS = ("authorization", "x-api-key", "api-key")
 _USER_HEADERS = (
     "x-scr-user",
@@ -105,6 +108,19 @@ def owner(body: Mapping[str, Any], headers: Mapping[str, str]) -> Owner:
     users += [*map(headers.get, _USER_HEADERS), *keys[1:]]
     named = any(user not in (None, "") for user in users)
     return Owner(digest(keys[0]) if keys else "", digest(users) if named else "")
+
+
+def options(in_body: object, headers: Mapping[str, str]) -> Options:
+    """Return the options. The body's come before the header's, but either can ask for `exact`."""
+    own, in_header = Options.parse(in_body), headers.get(_OPTIONS_HEADER.lower())
+    if in_header is None:
+        return own
+    try:
+        defaults = Options.parse(orjson.loads(in_header))
+    except (orjson.JSONDecodeError, InvalidInputError) as error:
+        cause = error if isinstance(error, InvalidInputError) else "must be a JSON object"
+        raise InvalidInputError(f"{_OPTIONS_HEADER}: {cause}") from None
+    return defaults.model_copy(update=own.model_dump(exclude_defaults=True))
 
 
 def read_headers(given: Iterable[tuple[str, Any]]) -> dict[str, Any]:

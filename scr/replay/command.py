@@ -5,21 +5,23 @@ import json
 import shutil
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from rich import box
 from rich.console import Console
-from rich.table import Table
 
 from scr.config import DEFAULT_MODEL, InvalidInputError, Settings
 from scr.flags import add_flags, given_flags
 from scr.planning.plan import MAX_MOVES
-from scr.replay.analysis import Totals, analyse
+from scr.profile import Profile
+from scr.replay.analysis import Analysis
+from scr.replay.entry import Notes
 from scr.replay.live import LiveServer
 from scr.replay.log import read_log
 from scr.replay.page import Page
 from scr.replay.render import Renderer
+from scr.replay.totals import Totals
+from scr.tables import table
 from scr.text import printable
 
 JSON_VERSION = 1
@@ -46,12 +48,8 @@ def _parser() -> argparse.ArgumentParser:
         prog="scr replay", description="What Suffix Cache Reuse would save on logged requests."
     )
     add = parser.add_argument
-    add(
-        "log",
-        nargs="?",
-        default="-",
-        help="requests, a log or a session file; default: standard input",
-    )
+    text = "files or folders of requests, logs or sessions; default: standard input"
+    add("logs", nargs="*", default=["-"], metavar="LOG", help=text)
     add("--model", help=f"a hub name or a folder; default: the server's, or {DEFAULT_MODEL}")
     add("--json", action="store_true", help="print totals and every turn as JSON")
     add("--html", type=Path, metavar="FILE", help="write a page; it quotes the text at each edit")
@@ -78,12 +76,12 @@ def _settings(args: argparse.Namespace, live: LiveServer | None) -> Settings:
 
 def main(argv: Sequence[str]) -> None:
     parser = _parser()
-    args = parser.parse_args(argv)
-    if args.log == "-" and sys.stdin.isatty():
+    args = parser.parse_intermixed_args(argv)
+    if args.logs == ["-"] and sys.stdin.isatty():
         parser.error("name a log, or pipe one in")
     if args.html and not args.html.parent.is_dir():
         parser.error(f"--html: there is no folder {args.html.parent}")
-    if args.html and args.html.resolve() == Path(args.log).resolve():
+    if args.html and args.html.resolve() in (Path(log).resolve() for log in args.logs):
         parser.error("--html would overwrite the log")
     if args.pool_tokens is not None and not 0 < args.pool_tokens <= _MAX_POOL_TOKENS:
         parser.error(f"--pool-tokens must be from 1 to {_MAX_POOL_TOKENS:,}")
@@ -93,17 +91,16 @@ def main(argv: Sequence[str]) -> None:
     settings = _settings(args, live)
     max_moves = live.info["scr"]["max_moves"] if live else MAX_MOVES[args.kv_cache_dtype]
     model = args.model or (live.info["model_path"] if live else DEFAULT_MODEL)
-    renderer = Renderer(model)
+    notes = Notes()
+    renderer = Renderer(model, notes)
+    notes.keeps_images = renderer.counter is not None
     context = args.context_length or (live.context if live else None)
     totals, page = Totals(renderer.profile.flops), Page()
 
-    warnings: list[str] = []
-    rendered = 0
-    if totals.model is None:
-        warnings.append(f"the FLOP model does not cover {model}, so only tokens are counted")
-    entries = read_log(args.log, warnings.append, settings, renderer.counter is not None)
+    warnings, rendered = list(_about(model, renderer.profile)), 0
+    analysis = Analysis(renderer, settings, max_moves, args.pool_tokens, context)
     with tempfile.TemporaryFile("w+") as rows:  # So that an error leaves no half of a document.
-        for outcome in analyse(entries, renderer, settings, max_moves, args.pool_tokens, context):
+        for outcome in analysis.outcomes(read_log(args.logs, notes, settings), notes):
             rendered += "unedited" in outcome.reports and "messages" not in outcome.entry.body
             if live:
                 outcome.reports["live"] = live.report(outcome, renderer)
@@ -112,23 +109,34 @@ def main(argv: Sequence[str]) -> None:
                 rows.write(("\n" if totals.requests == 1 else ",\n") + json.dumps(row))
             if args.html:
                 page.add(outcome)
+        warnings += notes
         if rendered:
             warnings.append(f"{rendered:,} requests are rendered prompts, which no policy can edit")
         for warning in warnings:
             print(f"scr: {printable(warning)}", file=sys.stderr)
         if not totals.requests:
-            raise InvalidInputError("the log holds no requests")
+            raise InvalidInputError("; ".join(["the log holds no requests", *list(notes)[:1]]))
         if args.html:
-            page.write(args.html, f"{Path(args.log).name} on {model}", totals)
+            names = ", ".join(Path(log).name for log in args.logs[:3])
+            page.write(args.html, f"{names} on {model}", totals)
         if not args.json:
             return _print(model, settings, totals)
         head = {"version": JSON_VERSION, "model": model, "requests": totals.requests}
         head |= {"computed_tokens": totals.tokens, "modelled_flops": totals.flops or None}
+        head |= {"by_edit": totals.by_edit, "usage": totals.usage or None}
         head |= {"reuse": settings.reuse, "warnings": warnings}
         sys.stdout.write(json.dumps(head).removesuffix("}") + ', "turns": [')
         rows.seek(0)
         shutil.copyfileobj(rows, sys.stdout)
         print("\n]}")
+
+
+def _about(model: str, profile: Profile) -> Iterator[str]:
+    if profile.refused:
+        causes = " and ".join(profile.refused)
+        yield f"{model} is refused by the server for {causes}, so nothing would be saved on it"
+    if profile.flops is None:
+        yield f"the FLOP model does not cover {model}, so only tokens are counted"
 
 
 def _print(model: str, settings: Settings, totals: Totals) -> None:
@@ -138,16 +146,10 @@ def _print(model: str, settings: Settings, totals: Totals) -> None:
         names = str(row["request"]), printable(row["session"])[:32]
         turns.append([*names, *(f"{count:,}" for count in counts), row["scr"]["reason"] or ""])
     console = Console(markup=False, highlight=False, emoji=False)
-    for title, (header, *body) in (
-        (
-            f"{totals.requests:,} requests on {printable(model)} (reuse: {settings.reuse})",
-            totals.table(),
-        ),
-        ("The turns that cost SCR most, with the tokens computed", turns),
-    ):
-        table = Table(*header, box=box.SIMPLE_HEAD)
-        for column in table.columns[1:]:
-            column.justify = "right"
-        for cells in body:
-            table.add_row(*cells)
-        console.print(title, table)
+    console.print(f"{totals.requests:,} requests on {printable(model)} (reuse: {settings.reuse})")
+    if compared := totals.against_usage():
+        console.print(compared)
+    for header, *body in (totals.table(), totals.edit_table()):
+        console.print("", table(header, body))
+    console.print("\nThe turns that cost SCR most, with the tokens computed")
+    console.print(table(turns[0], turns[1:]))

@@ -13,6 +13,7 @@ from scr.receipt import Receipt
 from scr.replay.entry import Entry, Json, LogError
 from scr.replay.render import Renderer
 from scr.spans import Tokens
+from scr.text import well_formed
 
 _SETUP = ("tools", "tool_choice", "chat_template_kwargs", "model")
 
@@ -53,11 +54,14 @@ class Editor:
 
         try:
             conversation = Conversation(body["messages"], ChatDialect())
-            ruler = Ruler(lambda own: len(render(own)), lambda own: len(self.renderer.encode(own)))
+            ruler = Ruler(
+                lambda own: len(render(own)),
+                lambda own: len(self.renderer.encode(well_formed(own))),
+            )
             edited = edit(conversation, orders, ruler)
         except (TypeError, AttributeError) as error:
             raise LogError(
-                entry.line, f"a tool call has a value of the wrong type: {error}"
+                entry.place, f"a tool call has a value of the wrong type: {error}"
             ) from None
         receipt = receipt_for({key: body.get(key) for key in _SETUP}, conversation, edited)
         alone = setting if orders.by_policy and not edited.dropped else None

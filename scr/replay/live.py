@@ -1,5 +1,6 @@
 """Send a log's requests to a running server, for its own reports."""
 
+import json
 import uuid
 
 import httpx
@@ -12,9 +13,11 @@ from scr.replay.analysis import Outcome
 from scr.replay.entry import Json, LogError
 from scr.replay.render import Renderer
 from scr.report import Report
+from scr.text import well_formed
 
 # The rest of a request does not change its prompt.
 _FIELDS = ("prompt", "tools", "tool_choice", "chat_template_kwargs", "extra_key", "scr")
+_JSON = {"Content-Type": "application/json"}
 
 
 class LiveServer:
@@ -44,13 +47,14 @@ class LiveServer:
             body["messages"] = [_with_images(each, sources) for each in renderer.chat(entry)]
             body["scr"] = {**(logged.get("scr") or {}), "context_edits": policy or OFF}
         elif logged.get("images"):
-            raise LogError(outcome.entry.line, "--url can send images only in a chat request")
+            raise LogError(outcome.entry.place, "--url can send images only in a chat request")
         try:
-            response = self._http.post(route, json=body)
+            content = well_formed(json.dumps(body, ensure_ascii=False))
+            response = self._http.post(route, content=content, headers=_JSON)
         except httpx.HTTPError as error:
-            raise LogError(outcome.entry.line, f"the server did not answer: {error}") from None
+            raise LogError(outcome.entry.place, f"the server did not answer: {error}") from None
         if not response.is_success:
-            raise LogError(outcome.entry.line, f"the server refused it: {response.text[:300]}")
+            raise LogError(outcome.entry.place, f"the server refused it: {response.text[:300]}")
         return Report.from_json(response.json()["sglext"]["scr"])
 
 

@@ -6,7 +6,8 @@ from typing import Any
 
 from jinja2 import Environment
 
-from scr.replay.analysis import Outcome, Totals
+from scr.replay.analysis import Outcome
+from scr.replay.totals import Totals
 from scr.spans import gaps_within
 from scr.text import printable
 
@@ -28,7 +29,7 @@ class Page:
         parts += [(span.target, span.end, "reused") for span in report.spans]
         self._sessions.setdefault(printable(outcome.session), []).append(
             {
-                "line": outcome.entry.line,
+                "line": printable(str(outcome.entry.place)),
                 "report": report,
                 "baseline": outcome.reports["prefix"].computed_tokens,
                 "parts": sorted(part for part in parts if part[1] > part[0]),

@@ -25,9 +25,19 @@ from scr.naming.learning import learn
 from scr.naming.template import Template
 from scr.profile import Profile
 from scr.replay import pictures
-from scr.replay.entry import Entry, Json, LogError, Prompt
+from scr.replay.entry import Entry, Json, LogError, Notes, Prompt
+from scr.replay.folding import Folding
 from scr.spans import Tokens
+from scr.text import well_formed
 
+MAX_TOKENS = 1 << 21  # In one request.
+
+# Up to a million characters. If there are more, it ends between words where it can.
+_PIECE = re.compile(r"(?s).{1,1000000}\Z|.{1,1000000}(?<=\w)(?= \w)|.{1000000}")
+_FOLDED = (
+    "the chat template drops tools or their calls, so they are counted as JSON text; "
+    "--model should name the model that you serve"
+)
 _FILES = ["config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"]
 _FILES += ["preprocessor_config.json", "processor_config.json"]
 _MESSAGE = re.compile(
@@ -38,7 +48,8 @@ _RENDER_ERRORS = (TemplateError, TypeError, ValueError, KeyError, AttributeError
 
 
 class Renderer:
-    def __init__(self, model: str) -> None:
+    def __init__(self, model: str, notes: Notes | None = None) -> None:
+        """With `notes`, it also counts what the template drops of tools, and says so there."""
         folder = _folder(model)
         for name in _FILES[:3]:
             if not (folder / name).exists():
@@ -69,6 +80,7 @@ class Renderer:
             raise InvalidInputError(f"--model: {model} has no chat template")
         self._template = _compile(source)
         self._takes_later_system = _takes_later_system(self._template)
+        self._notes, self._folding = notes, Folding.of(self._probe) if notes else Folding()
         added = self.tokenizer.get_added_tokens_decoder().items()
         self._marks = [
             number for number, token in added if not _MESSAGE_INSIDE.search(token.content)
@@ -76,25 +88,23 @@ class Renderer:
 
     @cached_property
     def template(self) -> Template:
-        def render(messages: list[Json], tools: list[Json] | None) -> str | None:
-            given: Json = {"messages": messages, "tools": tools}
-            given["add_generation_prompt"] = messages[-1]["role"] != "assistant"
-            try:
-                return self._template.render(self._specials | given)
-            except _RENDER_ERRORS:
-                return None
-
         return learn(
-            render,
+            self._probe,
             lambda text: self.encode(text).tolist(),
             partial(self.tokenizer.decode, skip_special_tokens=False),
             set(self.tokenizer.get_added_tokens_decoder()),
             Template.vocabulary,
         )
 
-    def encode(self, text: str) -> Tokens:
-        (encoding,) = self.tokenizer.encode_batch_fast([text], add_special_tokens=False)
-        return np.array(encoding.ids, dtype=np.int64)
+    def encode(self, text: str, special: bool = False) -> Tokens:
+        """Raise `ValueError` above `MAX_TOKENS`. Pieces keep the tokenizer's memory small."""
+        pieces: list[Tokens] = []
+        for found in _PIECE.finditer(text):
+            add = special and not pieces
+            (encoding,) = self.tokenizer.encode_batch_fast([found[0]], add_special_tokens=add)
+            pieces.append(np.array(encoding.ids, dtype=np.int64))
+            _check_length(sum(map(len, pieces)))
+        return np.concatenate(pieces) if pieces else np.empty(0, dtype=np.int64)
 
     def decode(self, tokens: Tokens) -> str:
         readable = self.counter.readable(tokens) if self.counter else tokens
@@ -107,25 +117,31 @@ class Renderer:
         else:
             tokens = self._render(entry, self.chat(entry), add_generation_prompt=True)
         if not len(tokens):
-            raise LogError(entry.line, "the prompt has no tokens")
+            raise LogError(entry.place, "the prompt has no tokens")
         return tokens
 
     def reply(self, entry: Entry, prompt: Tokens) -> Tokens:
         """Return the tokens that the model generated, as far as the log tells."""
         if not isinstance(entry.reply, dict):
             return self._raw(entry, entry.reply or [], special=False)
-        messages = [*self.chat(entry), {"role": "assistant", **entry.reply}]
+        messages = self.chat(entry, {"role": "assistant", **entry.reply})
         whole = self._render(entry, messages, add_generation_prompt=False)
         return whole[common_prefix(prompt, whole) :]
 
-    def chat(self, entry: Entry) -> list[Json]:
+    def chat(self, entry: Entry, *more: Json) -> list[Json]:
         """Return the messages, with the system's in front if the template takes no others."""
-        messages, between = entry.body["messages"], entry.body.get("joins_system")
+        messages, between = [*entry.body["messages"], *more], entry.body.get("joins_system")
         system = [message["content"] for message in messages if message["role"] == "system"]
-        if between is None or self._takes_later_system or not system:
-            return list(messages)
-        rest = [message for message in messages if message["role"] != "system"]
-        return [{"role": "system", "content": between.join(system)}, *rest]
+        if between is not None and system and not self._takes_later_system:
+            rest = [message for message in messages if message["role"] != "system"]
+            messages = [{"role": "system", "content": between.join(system)}, *rest]
+        try:
+            folded = self._folding.apply(messages, entry.body.get("tools"))
+        except (TypeError, KeyError) as error:
+            raise LogError(entry.place, f"a tool or a call is malformed: {error}") from None
+        if self._notes and folded != messages:
+            self._notes.add(_FOLDED, entry.place)
+        return folded
 
     def messages(self, entry: Entry, prompt: Tokens) -> tuple[list[Json], Json | None]:
         """Return the messages with the reply. Special tokens divide those of a rendered prompt."""
@@ -137,17 +153,33 @@ class Renderer:
         roles = {"model": "assistant"}
         return [{"role": roles.get(m[1], m[1].lower()), "content": m[2]} for m in found], None
 
-    def _raw(self, entry: Entry, given: Prompt, special: bool) -> Tokens:
+    def _probe(self, messages: list[Json], tools: list[Json] | None) -> str | None:
+        given: Json = {"messages": list(map(_plain, messages)), "tools": tools}
+        given["add_generation_prompt"] = messages[-1]["role"] != "assistant"
         try:
-            if isinstance(given, str):
-                given.encode()
-                given = self.tokenizer.encode(given, add_special_tokens=special).ids
+            return self._template.render(self._specials | given)
+        except _RENDER_ERRORS:
+            return None
+
+    def _encode(self, entry: Entry, text: str, special: bool = False) -> Tokens:
+        if (whole := well_formed(text)) != text and self._notes:
+            self._notes.add("half of a surrogate pair is counted as U+FFFD", entry.place)
+        try:
+            return self.encode(whole, special)
+        except ValueError as error:
+            raise LogError(entry.place, str(error)) from None
+
+    def _raw(self, entry: Entry, given: Prompt, special: bool) -> Tokens:
+        if isinstance(given, str):
+            return self._encode(entry, given, special)
+        try:
+            _check_length(len(given))
             if not all(type(token) is int and 0 <= token < 1 << 31 for token in given):
                 raise ValueError("they are not all token ids")
             return np.array(given, dtype=np.int64)
         except (TypeError, ValueError, OverflowError) as error:
             raise LogError(
-                entry.line, f"a prompt or reply must be text or tokens: {error}"
+                entry.place, f"a prompt or reply must be text or tokens: {error}"
             ) from None
 
     def _render(self, entry: Entry, messages: list[Any], add_generation_prompt: bool) -> Tokens:
@@ -161,16 +193,20 @@ class Renderer:
                 "add_generation_prompt": add_generation_prompt,
             }
             text = self._template.render(variables)
-            text.encode()  # Half of a surrogate pair is valid JSON, but not text.
         except _RENDER_ERRORS as error:
-            raise LogError(entry.line, f"the chat template cannot render this: {error}") from None
-        return self._with_images(entry, self.encode(text), marks)
+            raise LogError(entry.place, f"the chat template cannot render this: {error}") from None
+        return self._with_images(entry, self._encode(entry, text), marks)
 
     def _with_images(self, entry: Entry, tokens: Tokens, marks: list[str]) -> Tokens:
         try:
             return self.counter.expand(tokens, marks) if self.counter and marks else tokens
         except ValueError as error:
-            raise LogError(entry.line, f"its images cannot be counted: {error}") from None
+            raise LogError(entry.place, f"its images cannot be counted: {error}") from None
+
+
+def _check_length(tokens: int) -> None:
+    if tokens > MAX_TOKENS:
+        raise ValueError(f"it is over the limit of {MAX_TOKENS:,} tokens")
 
 
 def _takes_later_system(template: jinja2.Template) -> bool:

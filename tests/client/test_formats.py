@@ -87,8 +87,7 @@ def test_rendered_prompts_with_and_without_ids(run, model):
         ({"event": "request.received", "obj": {"rid": "a"}}, "no prompt: .*level 3"),
         ({"event": "request.received", "obj": {"text": "a" * 1024 + "..." + "b" * 1024}}, "middle"),
         ("[10:00:00] Receive: obj=GenerateReqInput(text='a' ... 'b')", "cut short"),
-        ({"call_type": "completion", "messages": {}}, "LiteLLM has not stored the prompt"),
-        ({"type": "message", "id": "a", "parentId": None}, "pi session lacks the key 'message'"),
+        ({"scr_log": 2}, "written by a newer release"),
     ],
 )
 def test_a_log_that_cannot_be_counted(run, line, cause):
@@ -145,13 +144,11 @@ def test_a_respelt_line_of_a_session_file_is_harmless_or_named(run, name):
     for index, line in enumerate(log):
         respelt = line["type"].upper()
         changed = [*log[:index], line | {"type": respelt}, *log[index + 1 :]]
-        if respelt == "SESSION":  # pi's header is known by its type alone.
-            with pytest.raises(SystemExit, match="line 1: a request needs"):
-                run(changed)
-        else:
-            result = run(changed)
-            named = any(f"content of type '{respelt}'" in each for each in result["warnings"])
-            assert named or counts(result) == counts(clean), line
+        result = run(changed)
+        # pi's header is known by its type alone.
+        cause = "line 1: a request needs" if respelt == "SESSION" else f"of type '{respelt}'"
+        named = any(cause in each for each in result["warnings"])
+        assert named or counts(result) == counts(clean), line
 
 
 def test_compaction_in_session_files(run):

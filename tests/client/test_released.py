@@ -34,7 +34,10 @@ def test_a_run_goes_on(tmp_path):
 
 def test_a_request_log_gives_the_results_that_it_gave(replay):
     old = json.loads((RELEASED / "replay.json").read_text())
-    new = replay((RELEASED / "run" / "log.jsonl").read_bytes())
+    log = (RELEASED / "run" / "log.jsonl").read_text()
+    new = replay(log)
     assert fields(old) <= fields(new)
-    for name in ("version", "requests", "computed_tokens"):
-        assert new[name] == old[name]
+    assert (new["version"], new["requests"]) == (old["version"], old["requests"])
+    # That release counted no tools and calls, where the chat template drops them.
+    without = replay(log.replace('"tools":', '"_":').replace('"tool_calls":', '"_":'))
+    assert old["computed_tokens"].items() <= without["computed_tokens"].items()

@@ -11,8 +11,8 @@ import pytest
 from huggingface_hub import hf_hub_download
 
 from scr.config import DEFAULT_MODEL, Settings
-from scr.replay.analysis import analyse
-from scr.replay.entry import Entry
+from scr.replay.analysis import Analysis
+from scr.replay.entry import Entry, Notes
 from scr.replay.render import Renderer
 
 MARKUP = "<script>alert(1)</script>"
@@ -75,29 +75,6 @@ def test_other_ways_to_save_the_same_log(replay, content):
     assert replay(content)["computed_tokens"] == replay(lines(BODIES))["computed_tokens"]
 
 
-@pytest.mark.parametrize(
-    ("bad", "cause"),
-    [
-        ('{"messages": oops}', "line 2: not JSON"),
-        ('{"question": "x"}', "line 2: a request needs"),
-        ('{"messages": [{"role": "user", "content": [{"type": "text"}]}]}', "line 2: .*key 'text'"),
-        ('{"prompt": [1, "a"]}', "line 2: a prompt or reply must be text or tokens"),
-        ('{"input": [7]}', "line 2: this request has a value of the wrong type"),
-        ('INFO sent {"messages": [oops', "line 2: not JSON"),
-        ('{"messages": [{"role": "user"}], "scr": {"k": 1}}', "line 2: scr.k: unknown key"),
-        ('{"scr_log": 2}', "line 2: written by a newer release"),
-    ],
-)
-def test_errors_name_the_line_and_the_cause(replay, bad, cause):
-    with pytest.raises(SystemExit, match=cause):
-        replay(lines(BODIES[:1]) + bad + "\n" + lines(BODIES))
-
-
-def test_a_stray_comma_in_the_last_line_is_not_taken_for_a_cut(replay):
-    with pytest.raises(SystemExit, match="line 2: not JSON"):
-        replay(lines(BODIES[:2])[:-2] + ",}\n")
-
-
 def test_a_logged_reply_is_cached(replay):
     first = {"session_id": "s", "messages": [{"role": "user", "content": "Count."}]}
     reply = {"role": "assistant", "content": "one two three " * 30}
@@ -126,7 +103,8 @@ def live_allocations():
 
 def test_only_live_sessions_are_kept():
     entries = (Entry(1, {"messages": b["messages"]}, None) for n in range(60) for b in chat(f"{n}"))
-    turns, held = analyse(entries, Renderer(DEFAULT_MODEL), Settings(max_sessions=3), 16), []
+    analysis = Analysis(Renderer(DEFAULT_MODEL), Settings(max_sessions=3), 16)
+    turns, held = analysis.outcomes(entries, Notes()), []
     tracemalloc.start()
     for _ in turns:
         held.append(live_allocations() if len(held) in (79, 239) else 0)

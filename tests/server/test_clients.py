@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
-from support import formats
+from support import chats, formats
 from support.released import RELEASED, fields
 from support.servers import ROOT, wait_for
 
@@ -214,6 +214,23 @@ def test_fidelitys_broken_arm_reuses_after_a_correction_too(lab, tmp_path, monke
     arms = json.loads((tmp_path / "out.json").read_text())["results"]["deleted"]
     assert arms["keys not rotated"]["spans"] == arms["default"]["spans"]
     assert arms["keys not rotated"]["kl"]["mean"] > arms["default"]["kl"]["mean"] > 0
+
+
+def test_fidelity_measures_a_logs_own_edits(lab, tmp_path, monkeypatch):
+    old, new, _ = chats.MAKING_ROOM["a user's output becomes a placeholder"]
+    later = chats.followed(new, "Thanks.")
+    (tmp_path / "log").write_text("\n".join(map(json.dumps, (old, new, later))))
+    flags = ["--model", lab.model(), "--out", tmp_path / "out", "--trace", tmp_path / "log"]
+    monkeypatch.setattr(sys, "argv", ["fidelity", *map(str, flags), "--sweep"])
+    fidelity.main()
+    result = json.loads((tmp_path / "out.json").read_text())
+    turn = json.loads(output(*SCR, "replay", tmp_path / "log", "--json", "--model", lab.model()))[
+        "turns"
+    ][1]
+    safe = result["results"]["trace"]["safe"]
+    assert result["cases"] == {"trace": 1}
+    assert safe["computed"]["mean"] == turn["scr"]["computed_tokens"]
+    assert safe["kl"]["mean"] > 0
 
 
 def test_decisions(benchmark):

@@ -220,6 +220,16 @@ def test_a_real_trace_is_reused_as_after_any_edit(dense, traces):
     assert default["live"] == default["scr"] == pytest.approx(unguarded, rel=0.02)
 
 
+def test_replay_sizes_the_repair_as_the_server_does(dense, editor, tmp_path):
+    old = editor.text(4000)
+    new = [token + (place % 150 == 75) for place, token in enumerate(old)]
+    bodies = ({"session_id": "s", "prompt": each, "scr": {"reuse": "all"}} for each in (old, new))
+    (tmp_path / "log").write_text("\n".join(map(json.dumps, bodies)))
+    command = [sys.executable, "-m", "scr", "replay", tmp_path / "log", "--json"]
+    turn = json.loads(subprocess.check_output([*command, "--url", dense.server.url]))["turns"][1]
+    assert turn["scr"]["computed_tokens"] == turn["live"]["computed_tokens"] < 500
+
+
 @pytest.mark.parametrize("model", ["dense", "hybrid"])
 @pytest.mark.slow
 def test_no_kind_of_traffic_costs_more_than_stock(request, model):

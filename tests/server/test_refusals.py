@@ -2,6 +2,7 @@
 
 import pytest
 
+from scr.profile import Profile
 from scr_sglang.support import UnsupportedError, flags
 from scr_sglang.support.refusal import refuse
 
@@ -30,6 +31,8 @@ def test_a_guarded_flag(name, value):
         ({"kv_cache_dtype": "fp8_e5m2"}, {}, "--kv-cache-dtype fp8_e5m2: set it to"),
         ({"speculative_algorithm": "DFLASH"}, {}, "--speculative-algorithm DFLASH: use one of"),
         ({"enable_dp_attention": True}, {"SCR_REFRESH": "idle"}, "--scr-refresh with DP attention"),
+        ({"enable_dp_attention": True}, {"SCR_AUDIT": "0.1"}, "--scr-audit with DP attention"),
+        ({}, {"SCR_AUDIT": "0.1"}, "--scr-audit without metrics"),
         ({"tokenizer_worker_num": 2}, {"SGLANG_HTTP_SERVER_APP_PATH": "my:app"}, "another app"),
         ({}, {"SGLANG_RUST_SERVER": "1"}, "the Rust server"),
     ],
@@ -70,6 +73,11 @@ MODELS = {
 
 def test_advice_only_where_it_helps(lab):
     found = lab.call("support.configs:refusals", MODELS, env={"SCR_REFRESH": "idle"})
+    # Replay has only the file to go by, and must know the same of it.
+    in_file = {
+        kind for kind, own in MODELS.items() if Profile.of({"model_type": kind, **own}).refused
+    }
+    assert in_file == {kind for kind in found if found[kind].endswith("without Suffix Cache Reuse")}
     hopeless = {
         "deepseek_v32": "sparse-attention indexer",
         "nemotron_h": "recurrent layers",

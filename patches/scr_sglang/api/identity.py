@@ -4,12 +4,11 @@ import secrets
 from collections.abc import Awaitable, Callable, Hashable, Mapping
 from typing import Any
 
-import orjson
 from cachetools import LRUCache
 from fastapi import HTTPException
 
 from scr import context_edits
-from scr.config import InvalidInputError, Options, Settings
+from scr.config import InvalidInputError, Settings
 from scr.identity import clients
 from scr.identity.clients import Name, digest
 from scr.identity.inference import MAX_IDS
@@ -17,7 +16,6 @@ from scr_sglang.api.exchange import Exchange, current
 from scr_sglang.api.routes import Style, closes_a_session, style_of
 from scr_sglang.ticket import closing_id
 
-OPTIONS_HEADER, SALT_HEADER = "X-SCR-Options", "X-SCR-Cache-Salt"
 SETTINGS = Settings.load()
 
 _TAKE_LISTS = (Style.NATIVE, Style.VERTEX, Style.COMPLETIONS)  # A salt for each prompt.
@@ -80,7 +78,7 @@ def responded(exchange: Exchange, document: Any) -> None:
 def _identify(
     exchange: Exchange, style: Style, body: dict[str, Any], headers: Mapping[str, str]
 ) -> None:
-    exchange.options = _options(body.get("scr"), headers)
+    exchange.options = clients.options(body.get("scr"), headers)
     exchange.name = clients.name(body.get("session_id"), headers, SETTINGS)
     exchange.owner = clients.owner(body, headers)
     previous = body.get("previous_response_id") if style is Style.RESPONSES else None
@@ -89,7 +87,7 @@ def _identify(
     for name in ("cache_salt", "extra_key"):
         value = body.get(name)
         if value is None and name == "cache_salt":
-            value = headers.get(SALT_HEADER.lower())
+            value = headers.get(clients.SALT_HEADER)
         if isinstance(value, str):
             exchange.salts[name] = value
         elif value is not None and not (isinstance(value, list) and style in _TAKE_LISTS):
@@ -123,16 +121,3 @@ def _names_one_chat(scope: str, body: dict[str, Any]) -> bool:
     if len(seen) < 2:
         seen.add("again" if seen and len(said) < 2 else digest(said[:1]))
     return len(seen) < 2
-
-
-def _options(in_body: object, headers: Mapping[str, str]) -> Options:
-    """Return the options. The body's come before the header's, but either can ask for `exact`."""
-    options, in_header = Options.parse(in_body), headers.get(OPTIONS_HEADER.lower())
-    if in_header is None:
-        return options
-    try:
-        defaults = Options.parse(orjson.loads(in_header))
-    except (orjson.JSONDecodeError, InvalidInputError) as error:
-        cause = error if isinstance(error, InvalidInputError) else "must be a JSON object"
-        raise InvalidInputError(f"{OPTIONS_HEADER}: {cause}") from None
-    return defaults.model_copy(update=options.model_dump(exclude_defaults=True))

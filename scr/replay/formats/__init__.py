@@ -1,6 +1,5 @@
 """Each log format has a reader. The first that claims a JSON object reads it."""
 
-from scr.config import Settings
 from scr.replay.entry import Notes
 from scr.replay.formats.bodies import Bodies
 from scr.replay.formats.claude_code import ClaudeCode
@@ -12,7 +11,7 @@ from scr.replay.formats.reader import Reader
 from scr.replay.formats.sglang import SglangLog
 
 
-def readers(settings: Settings, notes: Notes) -> list[Reader]:
-    bodies = Bodies(settings, notes)
+def readers(bodies: Bodies, notes: Notes) -> list[Reader]:
+    """Return the readers for one file. `bodies` may serve other files too."""
     others = (SglangLog, Spans, LiteLlm, Codex, Pi, ClaudeCode)
     return [*(reader(bodies, notes) for reader in others), bodies]

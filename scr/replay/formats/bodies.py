@@ -1,6 +1,8 @@
-"""Read request bodies of any route, bare or under `body` beside `response` and `headers`."""
+"""Read request bodies of any route, bare or under `body` or `request`, beside a `response`."""
 
+import json
 from collections.abc import Hashable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from cachetools import LRUCache
@@ -8,15 +10,16 @@ from cachetools import LRUCache
 from scr import context_edits
 from scr.config import Settings
 from scr.identity import clients
-from scr.replay.entry import Entry, Json, Notes, Prompt
+from scr.replay.entry import Entry, Json, Notes, Prompt, UselessLogError
 from scr.replay.formats import messages, responses
 from scr.replay.formats.chat import Chat
-from scr.replay.formats.reader import Reader
+from scr.replay.formats.facts import prompt_tokens, time_of
+from scr.replay.formats.reader import Reader, embedded
 from scr.request_log import LOG_VERSION
 
 MEDIA = ("image_data", "video_data", "audio_data")
 
-_KEPT = ("tools", "tool_choice", "chat_template_kwargs", "model", "cache_salt", "extra_key", "scr")
+_KEPT = ("tools", "tool_choice", "chat_template_kwargs", "model", "cache_salt", "extra_key")
 _PROMPTS = ("input_ids", "prompt", "text")
 _LOG_LINE = {"level", "levelname", "severity", "msg", "message", "event", "log"}
 
@@ -36,11 +39,23 @@ class Bodies(Reader):
 
     def read(self, value: Json) -> Iterable[Entry]:
         if value.get("scr_log", LOG_VERSION) != LOG_VERSION:
-            raise ValueError("written by a newer release of scr")
-        if not value.keys() & {"body", "messages", "input", *_PROMPTS} and value.keys() & _LOG_LINE:
+            raise UselessLogError("written by a newer release of scr")
+        request = embedded(value.get("request")) if "body" not in value else None
+        request = request if isinstance(request, dict) else value
+        asks = request.keys() & {"body", "messages", "input", *_PROMPTS}
+        if not asks and value.keys() & _LOG_LINE:
             self._notes.add("skipped a log line that is not a request")
             return ()
-        return self.entries(value.get("body", value), value.get("response"), value.get("headers"))
+        response = _unwrapped(value.get("response"))
+        time, usage = time_of(self._notes, value, request, response), value.get("usage")
+        headers = request.get("headers") or value.get("headers")
+        body = embedded(request.get("body", request))
+        if isinstance(body, dict) and body.get("session_id") is None:  # A logger's, beside it.
+            body = {**body, "session_id": value.get("session_id")}
+        return (
+            replace(entry, time=time, usage=entry.usage or prompt_tokens(usage))
+            for entry in self.entries(body, response, headers)
+        )
 
     def entries(self, body: Any, response: Any = None, headers: Any = None) -> Iterator[Entry]:
         """Return one entry, unless the body has several prompts."""
@@ -53,18 +68,27 @@ class Bodies(Reader):
         name = self._name(body.get("session_id"), headers)
         common["session_id"], common["agent"] = name or (None, None)
         common["owner"] = clients.owner(body, headers)
-        response = response.get("body", response) if isinstance(response, dict) else {}
+        common["scr"] = clients.options(body.get("scr"), headers).model_dump(exclude_defaults=True)
+        common.setdefault("cache_salt", headers.get(clients.SALT_HEADER))
+        response = _unwrapped(response)
+        usage = prompt_tokens(response.get("usage") or response.get("meta_info"))
         if "messages" in body or "input" in body:
-            yield self._chat(body, common, response)
+            yield replace(self._chat(body, common, response), usage=usage)
             return
         prompt = next((body[key] for key in _PROMPTS if body.get(key)), None)
+        if prompt is None and body.keys() & _PROMPTS:
+            raise ValueError("the prompt is empty")
         if not isinstance(prompt, str | list):
             raise ValueError("a request needs `messages`, `input`, `prompt`, `text` or `input_ids`")
         prompts = [prompt] if isinstance(prompt, str) or isinstance(prompt[0], int) else prompt
         common |= self._media(body, alone=len(prompts) == 1)
         for each in prompts:
-            reply = _completion(response) if len(prompts) == 1 else None
-            yield Entry(self._notes.line, {**common, "prompt": each}, reply)
+            entry = Entry(self._notes.place.line, {**common, "prompt": each}, None)
+            yield (
+                replace(entry, reply=_completion(response), usage=usage)
+                if len(prompts) == 1
+                else entry
+            )
 
     def session_id(self, in_body: object, headers: Mapping[str, Any] | None) -> str | None:
         name = self._name(in_body, _headers(headers))
@@ -74,11 +98,12 @@ class Bodies(Reader):
         if not chat.messages:
             raise ValueError("a chat request needs a list of `messages`")
         body = {**fields, "messages": chat.messages, "media": chat.media, "images": chat.images}
-        return Entry(line or self._notes.line, body, reply)
+        return Entry(line or self._notes.place.line, body, reply)
 
     def _name(self, in_body: object, headers: Mapping[str, str]) -> clients.Name | None:
-        """An empty id is no id."""
-        return clients.name(None if in_body == "" else in_body, headers, self._settings)
+        """An empty id is no id, and a number is one."""
+        given = str(in_body) if type(in_body) is int else None if in_body == "" else in_body
+        return clients.name(given, headers, self._settings)
 
     def _media(self, body: Json, alone: bool) -> Json:
         """Return the media of a body for `/generate`."""
@@ -137,7 +162,15 @@ class Bodies(Reader):
 
 
 def _headers(headers: Mapping[str, Any] | None) -> dict[str, Any]:
-    return clients.read_headers(item for item in (headers or {}).items() if item[1])
+    given = (item for item in (headers or {}).items() if item[1])
+    return clients.read_headers((k, v if isinstance(v, str) else json.dumps(v)) for k, v in given)
+
+
+def _unwrapped(response: Any) -> Json:
+    """Return the response's body, if it is JSON."""
+    response = embedded(response)
+    body = embedded(response.get("body", response)) if isinstance(response, dict) else None
+    return body if isinstance(body, dict) else {}
 
 
 def _completion(response: Json) -> Prompt | None:

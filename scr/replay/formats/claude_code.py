@@ -1,7 +1,7 @@
 """Read Claude Code's session files. An assistant message stands for the request it answers."""
 
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from cachetools import LRUCache
@@ -10,6 +10,7 @@ from scr.replay.entry import Entry, Json, Notes
 from scr.replay.formats import messages
 from scr.replay.formats.bodies import Bodies
 from scr.replay.formats.chat import Chat
+from scr.replay.formats.facts import prompt_tokens, time_of
 from scr.replay.formats.reader import Reader
 from scr.replay.formats.transcript import NO_PREAMBLE, Link, history
 
@@ -26,10 +27,14 @@ class _Answer:
     fields: Json
     link: Link
     results: Link  # All that came while it was being written, after it.
+    session: str  # With its subagent's id.
+    time: float | None
+    usage: int | None = None
 
 
 class ClaudeCode(Reader):
     name = "Claude Code session"
+    in_order = True
 
     def __init__(self, bodies: Bodies, notes: Notes) -> None:
         self._bodies, self._notes = bodies, notes
@@ -61,17 +66,20 @@ class ClaudeCode(Reader):
                 links[value["uuid"]] = Link(parent, [own])
         elif value["type"] == "assistant" and message and message.get("model") != "<synthetic>":
             name = message.get("id") or value["uuid"]
-            if answer is None or (answer.name, answer.fields["session_id"]) != (name, session):
+            if answer is None or (answer.name, answer.session) != (name, session):
                 yield from self.finish()
                 link = Link(parent, [{"role": "assistant", "content": []}])
                 fields = {
-                    "session_id": session,
+                    "session_id": value["sessionId"],
+                    "agent": agent,
                     "model": message.get("model"),
                     "joins_system": "\n",
                 }
-                answer = self._answer = _Answer(name, self._notes.line, fields, link, Link(link))
+                line, time = self._notes.place.line, time_of(self._notes, value)
+                answer = self._answer = _Answer(name, line, fields, link, Link(link), session, time)
                 self._notes.add(NO_PREAMBLE)
             answer.link.messages[0]["content"] += _blocks(message)
+            answer.usage = prompt_tokens(message.get("usage")) or answer.usage
             links[value["uuid"]] = answer.results
         elif value["type"] != "assistant" and (message or "attachment" in value):
             self._notes.left_out(value["type"])
@@ -92,11 +100,12 @@ class ClaudeCode(Reader):
         answer, self._answer = self._answer, None
         if answer is not None and answer.link.parent is not None:
             chat, reply = Chat(self._notes), Chat(self._notes)
-            if system := self._preambles.get(answer.fields["session_id"]):
+            if system := self._preambles.get(answer.session):
                 chat.add("system", system)
             messages.add_messages(_joined(history(answer.link.parent)), chat)
             messages.add_messages(answer.link.messages, reply)
-            yield self._bodies.entry(chat, answer.fields, reply.messages[0], answer.line)
+            entry = self._bodies.entry(chat, answer.fields, reply.messages[0], answer.line)
+            yield replace(entry, time=answer.time, usage=answer.usage)
 
 
 def _blocks(message: Json) -> list[Json]:

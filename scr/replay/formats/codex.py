@@ -1,12 +1,14 @@
 """Read Codex's rollout files. A request is all that precedes a run of items from the model."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import takewhile
 
 from scr.replay.entry import Entry, Json, Notes
 from scr.replay.formats import responses
 from scr.replay.formats.bodies import Bodies
 from scr.replay.formats.chat import Chat
+from scr.replay.formats.facts import prompt_tokens, time_of
 from scr.replay.formats.reader import Reader
 from scr.replay.formats.transcript import NO_PREAMBLE
 
@@ -23,6 +25,7 @@ _CONTENT = {
 
 class Codex(Reader):
     name = "Codex session"
+    in_order = True
 
     def __init__(self, bodies: Bodies, notes: Notes) -> None:
         self._bodies, self._notes = bodies, notes
@@ -30,6 +33,8 @@ class Codex(Reader):
         self._fields: Json = {}
         self._output: list[Json] = []  # Of the request that `_body` is.
         self._line = 0
+        self._time: float | None = None
+        self._usage: int | None = None
 
     def claims(self, value: Json) -> bool:
         return "type" in value and isinstance(value.get("payload"), dict)
@@ -37,10 +42,14 @@ class Codex(Reader):
     def read(self, value: Json) -> Iterator[Entry]:
         kind, payload = value["type"], value["payload"]
         if kind == "response_item" and _from_model(payload):
-            self._line = self._line if self._output else self._notes.line
+            if not self._output:
+                self._line, self._time = self._notes.place.line, time_of(self._notes, value)
+                self._usage = None
             self._output.append(payload)
             self._notes.add(NO_PREAMBLE)
             return
+        if payload.get("type") == "token_count" and self._output:
+            self._usage = prompt_tokens((payload.get("info") or {}).get("last_token_usage"))
         rolled_back = payload.get("type") == "thread_rolled_back"
         if rolled_back or kind in ("session_meta", "response_item", "compacted", "turn_context"):
             yield from self.finish()
@@ -71,7 +80,8 @@ class Codex(Reader):
             fields = self._fields | responses.convert(self._body, chat)
             responses.add_items(output, reply)
             self._body["input"] += output
-            yield self._bodies.entry(chat, fields, next(iter(reply.messages), None), self._line)
+            entry = self._bodies.entry(chat, fields, next(iter(reply.messages), None), self._line)
+            yield replace(entry, time=self._time, usage=self._usage)
 
 
 def _from_model(item: Json) -> bool:

@@ -2,14 +2,17 @@
 
 import json
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from scr.replay.entry import Entry, Json, Notes
 from scr.replay.formats.bodies import Bodies
 from scr.replay.formats.chat import Chat, tool, tool_call
+from scr.replay.formats.facts import prompt_tokens, time_of
 from scr.replay.formats.reader import Reader, embedded
 
 _GENERATING = ("chat", "text_completion", "generate_content")
+_AROUND_REQUESTS = ("invoke_agent", "invoke_workflow")  # They repeat their requests' messages.
 
 
 class Spans(Reader):
@@ -26,14 +29,27 @@ class Spans(Reader):
             scope for each in value.get("resourceSpans", ()) for scope in each.get("scopeSpans", ())
         )
         spans = [span for scope in scopes for span in scope.get("spans", ())] or [value]
-        for span in sorted(spans, key=lambda span: int(span.get("startTimeUnixNano", 0))):
+        for span in spans:
             given = span.get("attributes") or {}
             attributes = given if isinstance(given, dict) else _mapping(given)
-            operation = attributes.get("gen_ai.operation.name")
-            if "gen_ai.input.messages" in attributes and operation in (None, *_GENERATING):
-                yield self._entry(attributes)
-            elif operation in _GENERATING or "gen_ai.prompt.0.content" in attributes:
-                self._notes.add("left out a request whose span has no gen_ai.input.messages")
+            operation = str(attributes.get("gen_ai.operation.name", "")).lower()
+            if "gen_ai.input.messages" not in attributes:
+                if operation in _GENERATING or "gen_ai.prompt.0.content" in attributes:
+                    self._notes.add("left out a request whose span has no gen_ai.input.messages")
+            elif operation in ("", *_GENERATING):
+                usage = prompt_tokens({"input": attributes.get("gen_ai.usage.input_tokens")})
+                try:
+                    yield replace(
+                        self._entry(attributes), time=time_of(self._notes, span), usage=usage
+                    )
+                except (
+                    ValueError,
+                    KeyError,
+                    TypeError,
+                ) as error:  # The batch's others still count.
+                    self._notes.lost(f"a span's messages cannot be read: {error}")
+            elif operation not in _AROUND_REQUESTS:
+                self._notes.add(f"left out a span of the operation {operation[:40]!a}")
 
     def _entry(self, attributes: Json) -> Entry:
         def get(name: str) -> Any:

@@ -1,32 +1,43 @@
 """Read pi's session files. An assistant message stands for the request that it answers."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import dropwhile
 
 from scr.replay.entry import Entry, Json, Notes
 from scr.replay.formats.bodies import Bodies
 from scr.replay.formats.chat import Chat, tool_call
+from scr.replay.formats.facts import prompt_tokens, time_of
 from scr.replay.formats.reader import Reader
 from scr.replay.formats.transcript import NO_PREAMBLE, Link, history
+
+_TYPES = ("session", "message", "model_change", "thinking_level_change", "compaction")
 
 
 class Pi(Reader):
     name = "pi session"
+    in_order = True
 
     def __init__(self, bodies: Bodies, notes: Notes) -> None:
         self._bodies, self._notes = bodies, notes
         self._session: str | None = None
-        self._links: dict[str, Link] = {}
+        self._links: dict[str | int, Link] = {}
+        self._count = 0  # Of the entries after the header.
 
     def claims(self, value: Json) -> bool:
-        return "id" in value and (
-            value.get("type") == "session" or {"type", "parentId"} <= set(value)
-        )
+        if "type" not in value or value.keys() & {"sessionId", "messages", "body", "request"}:
+            return False
+        return value["type"] in _TYPES or "parentId" in value or bool(self._count)
 
     def read(self, value: Json) -> Iterator[Entry]:
         if value["type"] == "session":
-            self._session, self._links = self._bodies.session_id(value["id"], None), {}
+            self._session = self._bodies.session_id(value.get("id"), None)
+            self._links, self._count = {}, 0
             return
+        self._count += 1
+        if "parentId" not in value:  # Older files are one list, whose entries go by their index.
+            before, first = self._count - 1 or None, value.get("firstKeptEntryIndex")
+            value = {"id": self._count, "parentId": before, "firstKeptEntryId": first} | value
         parent = self._links.get(value["parentId"])
         if value["parentId"] and parent is None:
             self._notes.add("the log lacks an earlier message, so the counts are too low")
@@ -34,7 +45,7 @@ class Pi(Reader):
         if value["type"] == "compaction":  # The summary takes the place of all before a message.
             chain, first = parent.chain() if parent else [], value["firstKeptEntryId"]
             link.parent = Link(None, [{"role": "user", "content": value["summary"]}])
-            for kept in dropwhile(lambda each: each.name != first, chain):
+            for kept in dropwhile(lambda each: each.name != first, chain) if first else chain:
                 link.parent = Link(link.parent, kept.messages, kept.name)
         elif value["type"] in ("branch_summary", "custom_message"):
             link.messages.append(
@@ -49,7 +60,9 @@ class Pi(Reader):
                 fields = {"session_id": self._session, "model": message.get("model")}
                 reply = self._chat([message]).messages[0]
                 if (chat := self._chat(history(parent))).messages:
-                    yield self._bodies.entry(chat, fields, reply)
+                    time, usage = time_of(self._notes, message, value), message.get("usage")
+                    entry = self._bodies.entry(chat, fields, reply)
+                    yield replace(entry, time=time, usage=prompt_tokens(usage))
                 else:
                     self._notes.add("left out a reply that no message precedes")
         elif value.keys() & {"message", "summary", "content"}:

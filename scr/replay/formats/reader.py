@@ -12,6 +12,7 @@ class Reader(ABC):
     """For an object that is malformed, `read` raises what Python does, or a `ValueError`."""
 
     name: str
+    in_order = False  # Whether a file has its requests in the order of time.
 
     @abstractmethod
     def claims(self, value: Json) -> bool: ...

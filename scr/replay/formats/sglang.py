@@ -10,11 +10,14 @@ from typing import Any
 from cachetools import LRUCache
 
 from scr.identity.inference import MAX_IDS
-from scr.replay.entry import Entry, Json, Notes
+from scr.replay.entry import Entry, Json, Notes, UselessLogError
 from scr.replay.formats.bodies import MEDIA, Bodies
+from scr.replay.formats.facts import prompt_tokens, time_of
 from scr.replay.formats.reader import Reader
 
 _TEXT_LINE = re.compile(r"\b(Receive|Finish): (obj=GenerateReqInput\(.*)")
+_STAMP = re.compile(r"\[(\d{4}-\d\d-\d\d [\d:.]+)")
+_ELLIPSIS = re.compile(r"""['"\]] \.\.\. ['"\[]""")  # Where level 2 has left out the middle.
 _FIELDS = ("rid", "text", "input_ids", "session_id", "cache_salt", "extra_key", "lora_path")
 _LEVEL = "log with --log-requests-level 3"
 _CUT_AT = 1024  # Level 2 keeps so much of each end.
@@ -23,6 +26,7 @@ _IN_FLIGHT = 1024  # Requests that wait for their replies, so that they stay in 
 
 class SglangLog(Reader):
     name = "SGLang request log"
+    in_order = True
 
     def __init__(self, bodies: Bodies, notes: Notes) -> None:
         self._bodies, self._notes = bodies, notes
@@ -44,10 +48,12 @@ class SglangLog(Reader):
             arrival = self._arrivals.setdefault(rid, [0])
             if not finished or not arrival[0]:
                 arrival[0] = entry.line
-                self._waiting[rid, entry.line] = entry, False
+                timed = dataclasses.replace(entry, time=time_of(self._notes, value))
+                self._waiting[rid, entry.line] = timed, False
             if finished and (key := (rid, arrival[0])) in self._waiting:
                 reply = _whole(value["out"].get("output_ids")) or value["out"].get("text")
-                self._waiting[key] = dataclasses.replace(self._waiting[key][0], reply=reply), True
+                known = {"reply": reply, "usage": prompt_tokens(value["out"].get("meta_info"))}
+                self._waiting[key] = dataclasses.replace(self._waiting[key][0], **known), True
         while self._waiting and (
             next(iter(self._waiting.values()))[1] or len(self._waiting) > _IN_FLIGHT
         ):
@@ -57,10 +63,10 @@ class SglangLog(Reader):
         return (entry for entry, _ in self._waiting.values())
 
     def _entries(self, request: Json, headers: Any) -> Iterator[tuple[str, Entry]]:
-        prompt = request.get("input_ids") or request.get("text")
-        if not prompt:
-            raise ValueError(f"the request has no prompt: {_LEVEL}")
-        batch = isinstance(prompt, list) and not isinstance(prompt[0], int)
+        prompt = request.get("input_ids") or request.get("text") or []
+        if request.get("input_ids") is None and request.get("text") is None:
+            raise UselessLogError(f"the request has no prompt: {_LEVEL}")
+        batch = prompt and isinstance(prompt, list) and not isinstance(prompt[0], int)
         for index, each in enumerate(prompt if batch else [prompt]):
             own = {name: request.get(name) for name in _FIELDS}
             for name, value in own.items():
@@ -87,12 +93,13 @@ def from_text(line: str) -> Json | None:
             pairs = zip(parts["out"].keys, parts["out"].values, strict=True)
             rest["out"] = {k.value: ast.literal_eval(v) for k, v in pairs if k.value != "meta_info"}
     except (SyntaxError, ValueError, AttributeError, MemoryError, RecursionError):
-        raise ValueError(
-            f"cut short or not readable: {_LEVEL} and --log-requests-format json"
-        ) from None
+        cause = f"cut short or not readable: {_LEVEL} and --log-requests-format json"
+        raise (UselessLogError if _ELLIPSIS.search(line) else ValueError)(cause) from None
+    stamp = _STAMP.match(line)
     return {
         "event": "request.received" if found[1] == "Receive" else "request.finished",
         "obj": request,
+        "timestamp": stamp and stamp[1],
         **rest,
     }
 
@@ -109,5 +116,5 @@ def _literal(node: Any) -> Any:
 def _whole(prompt: Any) -> Any:
     mark = "..." if isinstance(prompt, str) else ["..."]
     if prompt and len(prompt) == 2 * _CUT_AT + len(mark) and prompt[_CUT_AT:-_CUT_AT] == mark:
-        raise ValueError(f"SGLang has cut out the middle: {_LEVEL}")
+        raise UselessLogError(f"SGLang has cut out the middle: {_LEVEL}")
     return prompt

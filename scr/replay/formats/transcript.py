@@ -11,7 +11,7 @@ NO_PREAMBLE = "a session file lacks the agent's tool list and all or part of its
 class Link:
     parent: "Link | None"
     messages: list[Json] = field(default_factory=list)
-    name: str | None = None
+    name: str | int | None = None
 
     def chain(self) -> list["Link"]:
         """Return the messages from the conversation's start to this one."""
