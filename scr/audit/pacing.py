@@ -13,6 +13,7 @@ class Pace:
 
     def __init__(self) -> None:
         self.rounds = itertools.count()
+        self.wanted = False  # Some rank has an audit, so the scheduler must not sleep.
         self._chunk, self._since, self._busy_at = _FIRST_GUESS, math.inf, -math.inf
 
     def due(self, now: float, *, busy: bool) -> bool:
@@ -27,4 +28,4 @@ class Pace:
         self._chunk, self._since = end - start, end
 
     def rest(self) -> None:
-        self._since = math.inf
+        self._since, self.wanted = math.inf, False

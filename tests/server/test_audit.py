@@ -11,12 +11,15 @@ from scr.audit.queue import MAX_WAITING
 from scr.audit.scoring import TOP
 from scrbench import drafts
 
-release, slow, variant = pytest.mark.release, pytest.mark.slow, pytest.mark.variant
+release, slow = pytest.mark.release, pytest.mark.slow
 PATCHES = {"TEST_PATCH": "support.faults:some_keys_are_not_rotated support.drafting:dictate"}
+NOISE = 1e-6  # How well probabilities in float32 add up to 1.
+DP_ATTENTION = "--tp-size 2 --attn-dp-size 2"
 SETUPS = [  # The family, a draft's algorithm and branches, and flags.
     pytest.param(("qwen3_5", "NEXTN", 1, "--page-size 16"), marks=release),
     pytest.param(("gemma4", None, 0, "--page-size 16 --chunked-prefill-size 128"), marks=release),
     pytest.param(("llama", None, 0, "--tp-size 2"), marks=pytest.mark.ranks),
+    pytest.param(("qwen3", None, 0, DP_ATTENTION), marks=pytest.mark.ranks),
     pytest.param(("llama", "EAGLE3", 2, ""), marks=slow),
     pytest.param(("llama", "NGRAM", 2, ""), marks=slow),
     pytest.param(("llama", None, 0, "--dp-size 2"), marks=[slow, pytest.mark.ranks]),
@@ -77,7 +80,7 @@ def assert_agrees(session, kind):
     assert found[f"audit_kl_count:{kind}"] == 1
     if getattr(session.running, "scores_all", True):
         assert found[f"audit_tokens_total:{kind}"] == len(session.reply.tokens)
-        assert found[f"audit_kl_sum:{kind}"] == pytest.approx(kl, rel=0.01, abs=1e-7)
+        assert found[f"audit_kl_sum:{kind}"] == pytest.approx(kl, rel=0.01, abs=NOISE)
         assert found[f"audit_top_differs_total:{kind}"] == differing
     return found[f"audit_kl_sum:{kind}"]
 
@@ -86,11 +89,11 @@ def assert_an_edit_and_an_append_agree(running, editor, reply_tokens):
     session, old = running.session(), editor.text(700)
     findings(running)
     session.send(old, reply_tokens)
-    assert assert_agrees(session, "exact") < 1e-7
+    assert assert_agrees(session, "exact") < NOISE
     assert session.send(old[:100] + old[300:] + editor.text(30), reply_tokens).spans
-    assert assert_agrees(session, "shrinking") > 2e-6
+    assert assert_agrees(session, "shrinking") > 10 * NOISE
     assert session.send(session.tokens + editor.text(30), reply_tokens).approximate_tokens
-    assert assert_agrees(session, "earlier_edit") > 2e-6
+    assert assert_agrees(session, "earlier_edit") > 10 * NOISE
 
 
 @release
@@ -117,7 +120,7 @@ def test_sampling_options_are_not_taken_for_divergence(dense, editor):
     dense.client.timed(editor.text(200), 12, session_id="sampled", sampling_params=options)
     found = findings(dense)
     assert (found["audit_tokens_total:exact"], found["audit_top_differs_total:exact"]) == (12, 0)
-    assert found["audit_kl_sum:exact"] < 1e-6
+    assert found["audit_kl_sum:exact"] < NOISE
 
 
 def test_keys_that_are_not_rotated_stand_out(dense, editor):
@@ -177,9 +180,10 @@ def test_the_queue_is_bounded_and_a_flush_empties_it(dense, editor):
 
 
 @slow
-@pytest.mark.parametrize("family", ["llama", "qwen3_5", "gemma4"])
-def test_audits_under_pressure_leak_nothing_and_change_no_answer(lab, family):
-    flags = ["--scr-audit", 1, "--max-total-tokens", 4096, "--max-running-requests", 4]
+@pytest.mark.parametrize("setup", ["llama", "qwen3_5", "gemma4", f"qwen3 {DP_ATTENTION}"])
+def test_audits_under_pressure_leak_nothing_and_change_no_answer(lab, setup):
+    family, *flags = setup.split()
+    flags += ["--scr-audit", 1, "--max-total-tokens", 4096, "--max-running-requests", 4]
     env = {**RETRACT_OFTEN, "TEST_PATCH": "support.faults:the_audit_never_waits"}
     with lab.serve(*flags, model=lab.model(family), env=env) as running:
         running.run_chains(3, 12, 600, 8)

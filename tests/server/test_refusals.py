@@ -31,7 +31,11 @@ def test_a_guarded_flag(name, value):
         ({"kv_cache_dtype": "fp8_e5m2"}, {}, "--kv-cache-dtype fp8_e5m2: set it to"),
         ({"speculative_algorithm": "DFLASH"}, {}, "--speculative-algorithm DFLASH: use one of"),
         ({"enable_dp_attention": True}, {"SCR_REFRESH": "idle"}, "--scr-refresh with DP attention"),
-        ({"enable_dp_attention": True}, {"SCR_AUDIT": "0.1"}, "--scr-audit with DP attention"),
+        (
+            {"attn_dp_size": 2, "speculative_algorithm": "EAGLE"},
+            {"SCR_AUDIT": "1"},
+            "--scr-audit with both",
+        ),
         ({}, {"SCR_AUDIT": "0.1"}, "--scr-audit without metrics"),
         ({"tokenizer_worker_num": 2}, {"SGLANG_HTTP_SERVER_APP_PATH": "my:app"}, "another app"),
         ({}, {"SGLANG_RUST_SERVER": "1"}, "the Rust server"),

@@ -221,5 +221,6 @@ def own_passes_must_use_the_forward_stream():
 
 def the_audit_never_waits():
     from scr.audit.pacing import Pace
+    from scr_sglang.scheduler.audit import timing
 
-    Pace.due = lambda *_, **__: True
+    Pace.due, timing._VOTE_EVERY = lambda *_, **__: True, 1

@@ -84,6 +84,14 @@ def prefill(
         release_kv_cache(req, cache, checkpoint=False)
 
 
+def stand_by(scheduler: Any) -> None:
+    """Under DP attention, take part in the pass of another rank's `prefill`, if there is one."""
+    if (batch := scheduler.dp_attn_adapter.maybe_prepare_mlp_sync_batch(None)) is not None:
+        with _on_the_forward_stream(scheduler):
+            scheduler.tp_worker.forward_batch_generation(batch, is_verify=True)
+        scheduler.device_module.synchronize()
+
+
 @contextmanager
 def _on_the_forward_stream(scheduler: Any) -> Iterator[None]:
     """HiCache makes only that stream wait for a copy out of slots that it has already freed."""

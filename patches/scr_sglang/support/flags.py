@@ -91,9 +91,10 @@ def causes(resolved: Mapping[str, Any], given: Collection[str]) -> Iterator[Caus
         yield Cause(f"--speculative-algorithm {way}", f"use one of {', '.join(_ALGORITHMS)}")
     gathers = resolved.get("enable_dp_attention") or resolved.get("attn_dp_size", 1) > 1
     settings = Settings.load()
-    for name, wanted in (("refresh", settings.refresh != "off"), ("audit", settings.audit)):
-        if gathers and wanted:  # A lone forward pass would hang.
-            yield Cause(f"--scr-{name} with DP attention", "drop the flag")
+    if gathers and settings.refresh != "off":  # A lone forward pass would hang.
+        yield Cause("--scr-refresh with DP attention", "drop the flag")
+    if gathers and settings.audit and resolved.get("speculative_algorithm"):
+        yield Cause("--scr-audit with both DP attention and speculation", "drop the flag")
     if settings.audit and not resolved.get("enable_metrics"):
         yield Cause("--scr-audit without metrics, which hold its findings", "add --enable-metrics")
     app = envs.SGLANG_HTTP_SERVER_APP_PATH

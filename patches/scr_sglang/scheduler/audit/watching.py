@@ -37,19 +37,21 @@ def capture(output: Any, runner: Any, forward_batch: Any, *_: Any, **__: Any) ->
     audits: AuditQueue | None = getattr(runner, "scr_audits", None)  # A draft's runner has none.
     if not (audits and audits.watches):
         return
-    for row, rid in enumerate(forward_batch.rids or ()):
+    rids, verifies = forward_batch.rids or (), forward_batch.forward_mode.is_target_verify()
+    width = forward_batch.spec_info.draft_token_num if verifies else 1
+    logits = output.logits_output.next_token_logits if rids else None
+    if logits is None or len(logits) != len(rids) * width:  # As beside a beam search.
+        return
+    for row, rid in enumerate(rids):
         if (watch := audits.watches.get(rid)) is None or len(watch.passes) >= MAX_REPLY_TOKENS:
             continue
-        if forward_batch.forward_mode.is_target_verify():
-            width = forward_batch.spec_info.draft_token_num
-            rows = slice(row * width, (row + 1) * width)
+        rows = slice(row * width, (row + 1) * width)
+        if verifies:
             positions = forward_batch.positions[rows].clone()
             inputs = forward_batch.input_ids[rows].clone()
         else:
-            rows = slice(row, row + 1)
             positions = inputs = forward_batch.seq_lens[rows] - 1  # No first row's input is read.
-        logits = release.whole_logits(output.logits_output, rows)
-        top = logits.float().log_softmax(dim=-1).topk(TOP)
+        top = release.whole_logits(output.logits_output, rows).float().log_softmax(dim=-1).topk(TOP)
         watch.passes.append((positions.long(), inputs.long(), top.indices, top.values))
 
 
