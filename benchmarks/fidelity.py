@@ -16,7 +16,6 @@ from rich.table import Table
 
 from scr.config import DEFAULT_MODEL, PAPER, InvalidInputError, Options
 from scr.naming.template import Template
-from scr.replay.entry import Notes
 from scr.replay.render import Renderer
 from scrbench import decisions, fidelity_logs, results, server
 from scrbench.client import Client, RequestError
@@ -193,7 +192,7 @@ def measure(args: argparse.Namespace, console: Console) -> None:
         flags = ["--model-path", name, "--max-total-tokens", 4096, "--mem-fraction-static", 0.85]
         with server.running(flags) as started:
             return decide(args, Client(started.url), name, console)
-    renderer = Renderer(name, Notes())
+    renderer = Renderer(name)
     tasks = cases_of(args, renderer)
     model = (
         Remote(client) if client else Local(name, renderer.template if args.trace else Template())

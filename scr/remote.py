@@ -4,7 +4,7 @@ import os
 
 import httpx
 
-from scr.config import InvalidInputError
+from scr.config import InvalidInputError, Settings
 
 
 class Remote:
@@ -25,6 +25,8 @@ class Remote:
             raise InvalidInputError(f"{url} is no SGLang server: {error}") from None
         if not isinstance(self.info, dict) or "scr" not in self.info:
             raise InvalidInputError(f"{url} does not serve with Suffix Cache Reuse")
+        if not Settings.model_fields.keys() <= self.info["scr"].keys():
+            raise InvalidInputError(f"{url} runs an older release of Suffix Cache Reuse")
 
     def get(self, route: str) -> httpx.Response:
         try:

@@ -60,7 +60,7 @@ class Analysis:
         self._conversations = Conversations(settings.max_sessions)
 
     def outcomes(self, entries: Iterable[Entry], notes: Notes) -> Iterator[Outcome]:
-        for entry in entries:
+        for entry in self._renderer.folding.decide(iter(entries)):
             try:
                 yield self._serve(entry)
             except LogError as error:
@@ -74,6 +74,7 @@ class Analysis:
         sent = self._editor.send(entry, logged, options.override(self._settings).context_edits)
         prompt, reply = sent.prompt, renderer.reply(sent.entry, sent.prompt)
         key = self._key(entry, logged)
+        renderer.folding.count(entry, len(logged))
         stock = _as_stock(key, prompt, reply, self._paper)
         plain = Reason.UNSUPPORTED_REQUEST if entry.body.get("media") else None
         request = replace(stock, plain=plain, exact=options.exact, receipt=sent.receipt)

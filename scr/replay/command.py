@@ -109,7 +109,7 @@ def main(argv: Sequence[str]) -> None:
                 rows.write(("\n" if totals.requests == 1 else ",\n") + json.dumps(row))
             if args.html:
                 page.add(outcome)
-        warnings += notes
+        warnings += [*notes, *renderer.folding.warnings()]
         if rendered:
             warnings.append(f"{rendered:,} requests are rendered prompts, which no policy can edit")
         for warning in warnings:

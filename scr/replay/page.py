@@ -29,7 +29,8 @@ class Page:
         parts += [(span.target, span.end, "reused") for span in report.spans]
         self._sessions.setdefault(printable(outcome.session), []).append(
             {
-                "line": printable(str(outcome.entry.place)),
+                "line": outcome.entry.line,
+                "file": printable(outcome.entry.file),
                 "report": report,
                 "baseline": outcome.reports["prefix"].computed_tokens,
                 "parts": sorted(part for part in parts if part[1] > part[0]),

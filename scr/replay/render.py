@@ -5,6 +5,7 @@ Transformers would do this too, but importing it imports torch.
 
 import json
 import re
+from collections.abc import Iterator
 from datetime import datetime
 from functools import cached_property, partial
 from pathlib import Path
@@ -34,10 +35,6 @@ MAX_TOKENS = 1 << 21  # In one request.
 
 # Up to a million characters. If there are more, it ends between words where it can.
 _PIECE = re.compile(r"(?s).{1,1000000}\Z|.{1,1000000}(?<=\w)(?= \w)|.{1000000}")
-_FOLDED = (
-    "the chat template drops tools or their calls, so they are counted as JSON text; "
-    "--model should name the model that you serve"
-)
 _FILES = ["config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"]
 _FILES += ["preprocessor_config.json", "processor_config.json"]
 _MESSAGE = re.compile(
@@ -49,7 +46,7 @@ _RENDER_ERRORS = (TemplateError, TypeError, ValueError, KeyError, AttributeError
 
 class Renderer:
     def __init__(self, model: str, notes: Notes | None = None) -> None:
-        """With `notes`, it also counts what the template drops of tools, and says so there."""
+        """It tells the `notes` of text that it has had to mend."""
         folder = _folder(model)
         for name in _FILES[:3]:
             if not (folder / name).exists():
@@ -80,7 +77,10 @@ class Renderer:
             raise InvalidInputError(f"--model: {model} has no chat template")
         self._template = _compile(source)
         self._takes_later_system = _takes_later_system(self._template)
-        self._notes, self._folding = notes, Folding.of(self._probe) if notes else Folding()
+        self._notes = notes
+        self.folding = Folding(
+            self._probe, lambda text: sum(map(len, self._pieces(well_formed(text))))
+        )
         added = self.tokenizer.get_added_tokens_decoder().items()
         self._marks = [
             number for number, token in added if not _MESSAGE_INSIDE.search(token.content)
@@ -97,14 +97,12 @@ class Renderer:
         )
 
     def encode(self, text: str, special: bool = False) -> Tokens:
-        """Raise `ValueError` above `MAX_TOKENS`. Pieces keep the tokenizer's memory small."""
-        pieces: list[Tokens] = []
-        for found in _PIECE.finditer(text):
-            add = special and not pieces
-            (encoding,) = self.tokenizer.encode_batch_fast([found[0]], add_special_tokens=add)
-            pieces.append(np.array(encoding.ids, dtype=np.int64))
+        """Raise `ValueError` above `MAX_TOKENS`."""
+        pieces = [np.empty(0, dtype=np.int64)]
+        for piece in self._pieces(text, special):
+            pieces.append(piece)
             _check_length(sum(map(len, pieces)))
-        return np.concatenate(pieces) if pieces else np.empty(0, dtype=np.int64)
+        return np.concatenate(pieces)
 
     def decode(self, tokens: Tokens) -> str:
         readable = self.counter.readable(tokens) if self.counter else tokens
@@ -135,13 +133,7 @@ class Renderer:
         if between is not None and system and not self._takes_later_system:
             rest = [message for message in messages if message["role"] != "system"]
             messages = [{"role": "system", "content": between.join(system)}, *rest]
-        try:
-            folded = self._folding.apply(messages, entry.body.get("tools"))
-        except (TypeError, KeyError) as error:
-            raise LogError(entry.place, f"a tool or a call is malformed: {error}") from None
-        if self._notes and folded != messages:
-            self._notes.add(_FOLDED, entry.place)
-        return folded
+        return self.folding.apply(messages, entry.body.get("tools"))
 
     def messages(self, entry: Entry, prompt: Tokens) -> tuple[list[Json], Json | None]:
         """Return the messages with the reply. Special tokens divide those of a rendered prompt."""
@@ -152,6 +144,13 @@ class Renderer:
         found = filter(None, map(_MESSAGE.match, texts))
         roles = {"model": "assistant"}
         return [{"role": roles.get(m[1], m[1].lower()), "content": m[2]} for m in found], None
+
+    def _pieces(self, text: str, special: bool = False) -> Iterator[Tokens]:
+        """The tokenizer's memory grows with the text that it is given at once."""
+        for found in _PIECE.finditer(text):
+            first = special and not found.start()
+            (encoding,) = self.tokenizer.encode_batch_fast([found[0]], add_special_tokens=first)
+            yield np.array(encoding.ids, dtype=np.int64)
 
     def _probe(self, messages: list[Json], tools: list[Json] | None) -> str | None:
         given: Json = {"messages": list(map(_plain, messages)), "tools": tools}

@@ -165,6 +165,12 @@ def test_a_line_that_cannot_be_read_is_counted_and_costs_no_other(replay, bad, c
         replay(bad.encode(errors="surrogateescape"))
 
 
+def test_a_response_that_is_cut_off_costs_only_the_reply(replay):
+    result = replay(lines([{"body": said("a"), "response": '{"choices": [{"mess'}]))
+    assert column(result, "generated_tokens") == [0]
+    assert result["warnings"][0].startswith("line 1: its response is cut off")
+
+
 def test_damage_within_an_indented_array(replay):
     text = json.dumps([said(letter) for letter in "abc"], indent=2).replace('"b"', '"b')
     result = replay(text)
@@ -228,7 +234,14 @@ def test_what_the_template_drops_of_tools_is_counted(replay, tmp_path):
     for name in ("prompt_tokens", "generated_tokens"):
         assert column(dropped, name) == pytest.approx(column(shown, name), rel=0.15)
     assert shown["warnings"] == []
-    assert dropped["warnings"][0].startswith("line 1 and 2 more: the chat template drops tools")
+    assert re.search(r"drops tools .* or [67]\d% .* are counted as JSON", dropped["warnings"][0])
+
+
+def test_a_little_that_the_template_drops_is_left_out_as_on_the_server_and_told(replay):
+    log = lines(formats.chat_log([said("Hi " * 500)["messages"][0], *formats.CONVERSATION[2:]]))
+    result, without = replay(log), replay(log.replace('"tool_calls"', '"_"'))
+    assert result["computed_tokens"] == without["computed_tokens"]
+    assert re.search(r"calls: \d\d tokens, or \d% .* are left out", result["warnings"][0])
 
 
 @pytest.mark.parametrize(

@@ -46,7 +46,7 @@ class Bodies(Reader):
         if not asks and value.keys() & _LOG_LINE:
             self._notes.add("skipped a log line that is not a request")
             return ()
-        response = _unwrapped(value.get("response"))
+        response = self._unwrapped(value.get("response"))
         time, usage = time_of(self._notes, value, request, response), value.get("usage")
         headers = request.get("headers") or value.get("headers")
         body = embedded(request.get("body", request))
@@ -70,7 +70,7 @@ class Bodies(Reader):
         common["owner"] = clients.owner(body, headers)
         common["scr"] = clients.options(body.get("scr"), headers).model_dump(exclude_defaults=True)
         common.setdefault("cache_salt", headers.get(clients.SALT_HEADER))
-        response = _unwrapped(response)
+        response = self._unwrapped(response)
         usage = prompt_tokens(response.get("usage") or response.get("meta_info"))
         if "messages" in body or "input" in body:
             yield replace(self._chat(body, common, response), usage=usage)
@@ -99,6 +99,16 @@ class Bodies(Reader):
             raise ValueError("a chat request needs a list of `messages`")
         body = {**fields, "messages": chat.messages, "media": chat.media, "images": chat.images}
         return Entry(line or self._notes.place.line, body, reply)
+
+    def _unwrapped(self, response: Any) -> Json:
+        """Return the response's body, if it is JSON."""
+        try:
+            response = embedded(response)
+            body = embedded(response.get("body", response)) if isinstance(response, dict) else None
+        except ValueError:
+            self._notes.add("its response is cut off or is not JSON, so it counts without a reply")
+            return {}
+        return body if isinstance(body, dict) else {}
 
     def _name(self, in_body: object, headers: Mapping[str, str]) -> clients.Name | None:
         """An empty id is no id, and a number is one."""
@@ -164,13 +174,6 @@ class Bodies(Reader):
 def _headers(headers: Mapping[str, Any] | None) -> dict[str, Any]:
     given = (item for item in (headers or {}).items() if item[1])
     return clients.read_headers((k, v if isinstance(v, str) else json.dumps(v)) for k, v in given)
-
-
-def _unwrapped(response: Any) -> Json:
-    """Return the response's body, if it is JSON."""
-    response = embedded(response)
-    body = embedded(response.get("body", response)) if isinstance(response, dict) else None
-    return body if isinstance(body, dict) else {}
 
 
 def _completion(response: Json) -> Prompt | None:

@@ -28,7 +28,7 @@ class Chat:
         texts = []
         for part in content:
             if isinstance(part, str) or part.get("type", "text") in _TEXT:
-                texts.append(part if isinstance(part, str) else part["text"])
+                texts.append(part if isinstance(part, str) else part["text"] or "")
             elif "image" in str(part["type"]) and (mark := self.image(part)):
                 texts.append(mark)
             else:

@@ -34,5 +34,12 @@ def time_of(notes: Notes, *values: Mapping[str, Any]) -> float | None:
 def prompt_tokens(usage: object) -> int | None:
     if not isinstance(usage, Mapping):
         return None
-    counts = ([usage.get(key) for key in keys] for keys in _PARTS)
-    return next(filter(None, (sum(n for n in own if type(n) is int) for own in counts)), None)
+    counts = (sum(_count(usage.get(key)) for key in keys) for keys in _PARTS)
+    return next(filter(None, counts), None)
+
+
+def _count(value: Any) -> int:
+    """A database's export may have a number as text."""
+    with suppress(ValueError, TypeError, OverflowError):
+        return max(int(value), 0)
+    return 0

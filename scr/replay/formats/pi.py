@@ -27,7 +27,7 @@ class Pi(Reader):
     def claims(self, value: Json) -> bool:
         if "type" not in value or value.keys() & {"sessionId", "messages", "body", "request"}:
             return False
-        return value["type"] in _TYPES or "parentId" in value or bool(self._count)
+        return value["type"] in _TYPES or "parentId" in value or self._session is not None
 
     def read(self, value: Json) -> Iterator[Entry]:
         if value["type"] == "session":
@@ -36,7 +36,7 @@ class Pi(Reader):
             return
         self._count += 1
         if "parentId" not in value:  # Older files are one list, whose entries go by their index.
-            before, first = self._count - 1 or None, value.get("firstKeptEntryIndex")
+            before, first = self._count - 1 or None, int(value.get("firstKeptEntryIndex", 0))
             value = {"id": self._count, "parentId": before, "firstKeptEntryId": first} | value
         parent = self._links.get(value["parentId"])
         if value["parentId"] and parent is None:
