@@ -5,16 +5,16 @@ from scr.report import Reason
 
 FOR_REQUESTS = {
     Reason.NO_SESSION: "Send a session id, or add --scr-infer-sessions.",
-    Reason.FIRST_TURN: "If it is frequent, check routing and --scr-session-ttl.",
+    Reason.FIRST_TURN: "If many, check routing and --scr-session-ttl.",
     Reason.PREFIX_COVERS: "Nothing: they only append.",
     Reason.NO_SURVIVING_SPAN: "Nothing: no old text was long enough.",
-    Reason.CORRECTION: "See what clients rewrite: scr replay LOG --html FILE.",
+    Reason.CORRECTION: "See what clients rewrite, by scr replay --html.",
     Reason.EXACT: "Nothing: the clients asked for it.",
     Reason.EVICTED: "Enlarge the KV pool, or turn on HiCache.",
     Reason.ALLOCATION_FAILED: "Enlarge the KV pool.",
-    Reason.UNSUPPORTED_REQUEST: "Nothing: they have video, prompt logprobs or the like.",
+    Reason.UNSUPPORTED_REQUEST: "Nothing: they have video or the like.",
     Reason.MOVE_LIMIT: "Use a wider --kv-cache-dtype.",
-    Reason.MAX_STALENESS: "Raise --scr-max-staleness, or add --scr-refresh idle.",
+    Reason.MAX_STALENESS: "Raise --scr-max-staleness.",
     Reason.MAX_SPANS: "Raise --scr-max-spans above 0.",
     Reason.ABORTED: "Nothing: they ended before their prefill did.",
 }

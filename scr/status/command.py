@@ -40,8 +40,12 @@ def main(argv: Sequence[str]) -> None:
         raise InvalidInputError(f"{args.url} counts nothing: start it with --enable-metrics")
     samples, settings = Samples(server.get("/metrics").text), server.info["scr"]
     console = Console(markup=False, highlight=False, emoji=False)
-    flags = ", ".join(f"{name} {settings[name]}" for name in ("reuse", "shadow", "audit"))
-    console.print(printable(f"{server.info['served_model_name']} since its start ({flags})"))
+    console.print(printable(str(server.info["served_model_name"])))
+    console.print(
+        "Since its start, with reuse {reuse}, shadow {shadow:g} and audit {audit:g}".format(
+            **settings
+        )
+    )
     for section in (_savings(samples), _audit(samples, settings), _reasons(samples)):
         if parts := list(section):
             console.print("", *parts, sep="\n")
@@ -53,7 +57,7 @@ def _savings(samples: Samples) -> Section:
     served["requests"] -= foreseen["requests"]
     served["computed"] -= foreseen["computed"] + foreseen["saved"]
     rows = []
-    for arm, name, own in (("scr", "served", served), ("shadow", "in the shadow", foreseen)):
+    for arm, name, own in (("scr", "served", served), ("shadow", "shadow", foreseen)):
         if own["requests"]:
             stock, seconds = own["computed"] + own["saved"], samples.mean(_TTFT, arm=arm)
             share = f"{own['approximate'] / own['requests']:.0%}"
@@ -63,7 +67,7 @@ def _savings(samples: Samples) -> Section:
     if not rows:
         yield "It has had no requests yet."
         return
-    header = ["", "requests", "approximate", "stock's tokens", "saved", "first token"]
+    header = ["", "requests", "approx.", "stock computes", "saved", "first token"]
     yield table(header, rows)
     if foreseen["requests"]:
         yield "The shadow's row says what reuse would do, and how long stock took."

@@ -217,12 +217,13 @@ def some_traffic(running):
 
 def test_status_fits_one_screen(audited):
     reports = some_traffic(audited)
+    assert audited.client.http.get("/health_generate").is_success
     lines = scr("status", audited.server.url).splitlines()
     rows = {line.split("  ")[0]: line.split() for line in lines}
     assert len(lines) <= 24
     assert max(map(len, lines)) <= 80
     shadow = [report for report in reports if report.reason == "shadow"]
-    assert rows["in the shadow"][3:7] == [
+    assert rows["shadow"][1:5] == [
         "4",
         "50%",
         f"{sum(report.computed_tokens for report in shadow):,}",
@@ -231,7 +232,7 @@ def test_status_fits_one_screen(audited):
     assert f"{sum(report.saving for report in reports):,}" == rows["served"][4]
     assert (rows["tool_output"][1], rows["exact (the noise)"][3]) == ("2", "6")
     assert float(rows["tool_output"][2]) > 100 * float(rows["exact (the noise)"][4])
-    assert "Send a session id" in " ".join(rows["no_session"])
+    assert rows["no_session"][1:5] == ["2", "Send", "a", "session"]  # One is SGLang's warm-up.
     assert "Edits: tool_output 4" in lines
 
 

@@ -4,6 +4,8 @@ import time
 from dataclasses import replace
 from functools import partial
 
+from sglang.srt.constants import HEALTH_CHECK_RID_PREFIX
+
 from scr.report import Reason, Report
 from scr_sglang.memory.cache import ScrCache
 from scr_sglang.request.state import RequestState
@@ -19,6 +21,8 @@ def publish(cache: ScrCache, req: Req, state: RequestState, report: Report, diff
         cache.observer.foreseen(foreseen)
         report = replace(report, reason=Reason.SHADOW, shadow_saving=foreseen.saving)
     req.customized_info = {**(req.customized_info or {}), REPORT_KEY: [report.to_json()]}
+    if state.received is None and req.rid.startswith(HEALTH_CHECK_RID_PREFIX):
+        return  # These would pass for clients that send no id.
     cache.observer.admitted(state.request or shadowed, report, diffed=diffed)
     if state.received is not None:
         state.on_finish.append(partial(_time, cache, state.received, shadowed is not None))
