@@ -46,9 +46,8 @@ def _join_session(cache: ScrCache, req: Req, received: Any, ticket: Ticket) -> R
     hit = cache.stock.hit(forgotten, 0, len(prompt) - 1)
     session = sessions.join(key, ticket.issued, fresh=fresh, shadow=ticket.shadow)
     store = cache.shadow_store if session.shadow else cache.store
-    request = SessionRequest(
-        store, session, options.override(cache.settings), cache.template, sample
-    )
+    settings = options.override(cache.settings)
+    request = SessionRequest(store, session, settings, cache.template, sample)
     request.receipt, request.removed_tokens = ticket.receipt, ticket.removed_tokens
     request.stock, request.stock_hit = cache.stock, hit
     request.forgot_from = max((r.base for n, r in forgotten if r.base < n), default=NOWHERE)
@@ -62,10 +61,8 @@ def _join_session(cache: ScrCache, req: Req, received: Any, ticket: Ticket) -> R
         req.session_id = None
     if several and cache.recurrent:
         _share_a_state(req, received, request)
-    state.request, state.appends_to = (
-        request,
-        request.arrive(prompt[: len(prompt) - request.withheld]),
-    )
+    state.request = request
+    state.appends_to = request.arrive(prompt[: len(prompt) - request.withheld])
     return state
 
 
