@@ -10,6 +10,7 @@ pytestmark = pytest.mark.release
 
 FIELDS = {"prefix_tokens", "reused_tokens", "computed_tokens", "spans", "reason"}
 FIELDS |= {"approximate_tokens", "mention_tokens", "edits", "state"}
+FIELDS |= {"saved_tokens", "extra_tokens", "shadow_saved_tokens", "shadow_extra_tokens"}
 
 
 def texts():
