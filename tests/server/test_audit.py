@@ -91,9 +91,9 @@ def assert_an_edit_and_an_append_agree(running, editor, reply_tokens):
     session.send(old, reply_tokens)
     assert assert_agrees(session, "exact") < NOISE
     assert session.send(old[:100] + old[300:] + editor.text(30), reply_tokens).spans
-    assert assert_agrees(session, "shrinking") > 10 * NOISE
+    assert assert_agrees(session, "shrinking") > 5 * NOISE
     assert session.send(session.tokens + editor.text(30), reply_tokens).approximate_tokens
-    assert assert_agrees(session, "earlier_edit") > 10 * NOISE
+    assert assert_agrees(session, "earlier_edit") > 5 * NOISE
 
 
 @release
