@@ -29,6 +29,8 @@ Summary = dict[str, dict[str, dict[str, Any]]]  # By task, arm and measure.
 ARMS: Arms = {"exact": {"exact": True}, "paper": dict(PAPER), "default": {}}
 SWEEP = ["repair_tokens=48,mention_tokens=0", "repair_tokens=0", "repair_tokens=96", "max_spans=1"]
 TASKS = ["needle", "changed", "deleted", "many", "chain"]
+KINDS = ["stamp", "move", "summary", "tool output", "old turns", "reasoning"]
+KINDS += decisions.CORRECTIONS
 _LONGEST_EDIT, _LONGEST_PRUNED = 8000, 1000  # Tokens.
 
 
@@ -157,20 +159,26 @@ def cases_of(args: argparse.Namespace, renderer: Renderer) -> dict[str, list[Cas
 
 def decide(args: argparse.Namespace, client: Client, name: str, console: Console) -> None:
     cases = decisions.Decisions(Renderer(name), client, args.seed)
-    titles = ["edit", "cases", "counted", "differ: safe", "differ: all"]
-    out = Table(*titles, "most nats moved: safe", "all", box=box.SIMPLE)
+    more = {text: parse_arm(text) for text in args.sweep or ()}
+    titles = ["edit", "cases", "counted", "arm", "differ", "most nats moved", "mean", "computed"]
+    out = Table(*titles, box=box.SIMPLE)
     rows: dict[str, list[decisions.Row]] = {}
+    # Filler text is drawn kind after kind, so it is drawn for those that are left out too.
+    drawn = {kind: list(cases.of(kind, args.cases)) for kind in KINDS if kind != "reasoning"}
     for kind in args.edits:
-        own = track(cases.of(kind, args.cases), kind, console=console, transient=True)
-        rows[kind] = [row for case in own for row in decisions.measure(client, case)]
-        results.write(Path(f"{args.out}.json"), model=name, arms=decisions.ARMS, decisions=rows)
-        kept, arms = decisions.counted(rows[kind]), ("safe", "all")
-        differ = [sum(row[arm]["answer"] != row["exact"]["answer"] for row in kept) for arm in arms]
-        moved = [
-            [abs(row[arm]["logprob"] - row["exact"]["logprob"]) for row in kept] for arm in arms
-        ]
-        counts = map(str, (len(rows[kind]), len(kept), *differ))
-        out.add_row(kind, *counts, *(f"{max(nats, default=0):.2f}" for nats in moved))
+        made = drawn.get(kind) or cases.of(kind, args.cases)
+        own = track(made, kind, console=console, transient=True)
+        rows[kind] = [row for case in own for row in decisions.measure(client, case, more)]
+        arms = decisions.ARMS | more
+        results.write(Path(f"{args.out}.json"), model=name, arms=arms, decisions=rows)
+        kept = decisions.counted(rows[kind])
+        for arm in ("safe", "all", *more):
+            differ = sum(row[arm]["answer"] != row["exact"]["answer"] for row in kept)
+            nats = [abs(row[arm]["logprob"] - row["exact"]["logprob"]) for row in kept] or [0]
+            computed = np.mean([row[arm]["computed"] for row in rows[kind]])
+            head = (kind, len(rows[kind]), len(kept)) if arm == "safe" else ("", "", "")
+            cells = *head, arm, differ, f"{max(nats):.2f}", f"{np.mean(nats):.3f}", round(computed)
+            out.add_row(*map(str, cells))
     console.print(out)
     console.print(f"Wrote {args.out}.json.")
 
@@ -226,10 +234,7 @@ def main() -> None:
         action="store_true",
         help="instead of the tasks, on a server: count the answers that reuse changes",
     )
-    # Filler text is drawn kind after kind, so the documented figures depend on this order.
-    kinds = ["stamp", "move", "summary", "tool output", "old turns", "reasoning"]
-    kinds += decisions.CORRECTIONS
-    add("--edits", nargs="+", choices=kinds, default=kinds, help="the kinds for --decisions")
+    add("--edits", nargs="+", choices=KINDS, default=KINDS, help="the kinds for --decisions")
     add("--trace", metavar="FILE", help="instead of the tasks, the edits in this log or folder")
     add("--sessions", choices=["all", "even", "odd"], default="all", help="to hold half out")
     add("--max-tokens", type=int, help="longest prompt from a trace (8000; 1000 if it is pruned)")

@@ -146,21 +146,22 @@ class Decisions:
         return list(self._renderer.encode(text).tolist())
 
 
-def measure(client: Client, decision: Decision) -> list[Row]:
+def measure(client: Client, decision: Decision, more: Mapping[str, Any]) -> list[Row]:
     """Return, by question and arm, the answer, the right one's logprob, and what was reused.
 
     The arms share the old chat's entries, and each leaves its exact ones in the radix cache, where
-    the next finds them. So one that is expected to be exact comes after the others.
+    the next finds them. So one that is expected to be exact comes after the others. `more` has
+    the options of further arms.
     """
     order = ("safe", "all") if decision.kind in MAKING_ROOM else ("all", "safe")
     arms: dict[str, list[dict[str, Any]]] = {}
-    for arm in (*order, "exact"):
-        if arm == "all" and arms and "correction" not in arms["safe"][0]["edits"]:
+    for arm in (*more, *order, "exact"):
+        if arm == "all" and "safe" in arms and "correction" not in arms["safe"][0]["edits"]:
             arms[arm] = arms["safe"]  # Without a correction, both settings make the same plan.
             continue
         session = uuid.uuid4().hex
         client.timed(decision.old, 1, session_id=session)
-        arms[arm] = [_ask(client, each, session, arm) for each in decision.questions]
+        arms[arm] = [_ask(client, each, session, {**ARMS, **more}[arm]) for each in decision.questions]
         client.post("/close_session", session_id=session)
     return [dict(zip(arms, own, strict=True)) for own in zip(*arms.values(), strict=True)]
 
@@ -170,8 +171,8 @@ def counted(rows: Sequence[Row]) -> list[Row]:
     return [row for row in rows if row["exact"]["right"] and row["all"]["reused"]]
 
 
-def _ask(client: Client, question: Question, session: str, arm: str) -> dict[str, Any]:
-    fields = {"token_ids_logprob": [question.answer], "top_logprobs_num": 0, "scr": ARMS[arm]}
+def _ask(client: Client, question: Question, session: str, options: Any) -> dict[str, Any]:
+    fields = {"token_ids_logprob": [question.answer], "top_logprobs_num": 0, "scr": options}
     reply = client.generate(question.prompt, 1, session_id=session, **fields)
     ((logprob, *_),) = reply.meta["output_token_ids_logprobs"][0]
     return {
@@ -179,5 +180,6 @@ def _ask(client: Client, question: Question, session: str, arm: str) -> dict[str
         "right": reply.tokens[0] == question.answer,
         "logprob": logprob,
         "reused": reply.report.reused_tokens,
+        "computed": reply.report.computed_tokens,
         "edits": reply.report.edits,
     }

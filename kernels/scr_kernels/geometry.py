@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -24,17 +25,37 @@ class Rope:
         return len(self.frequencies)
 
 
+class Anchor(NamedTuple):
+    """A span's rotary columns are kept in the pool's `anchors`, from `row` on and around the end.
+
+    A span that `saves` writes its sources' there. Any other is rotated from there, and not from
+    its sources, so that roundings do not add up.
+    """
+
+    row: int
+    saves: bool
+
+
 @dataclass(frozen=True, slots=True)
 class Moves:
     """The spans to move lie end to end. Span `i` has `lengths[i]` tokens and moves by `shifts[i]`.
 
-    No slot may be a target twice, or both a source and a target.
+    No slot may be a target twice. Unless the move `overlaps`, a slot may be both a source and a
+    target only of one and the same token. No row of the anchors may be both saved and read.
     """
 
     sources: torch.Tensor  # [tokens] int64 slots, on the pool's device
     targets: torch.Tensor  # [tokens] int64 slots, on the pool's device
     lengths: Sequence[int]
     shifts: Sequence[int]
+    anchors: Sequence[Anchor | None] = ()  # Per span, if any has one.
+    overlaps: bool = False
+
+    @property
+    def spans(self) -> list[tuple[int, int, Anchor | None]]:
+        """Return each span's length, shift and anchor."""
+        anchors = self.anchors or [None] * len(self.lengths)
+        return list(zip(self.lengths, self.shifts, anchors, strict=True))
 
     def __post_init__(self) -> None:
         if len(self.lengths) != len(self.shifts):
@@ -54,6 +75,9 @@ class KVLayers:
     Each is contiguous, or a range of columns of a contiguous tensor. So a latent cache passes
     its rotary columns as the keys and the others as the values.
     """
+
+    # `[layers, rows, heads, 2 * max_pairs]`. For a GPU, they may be in pinned host memory.
+    anchors: torch.Tensor | None = None
 
     def __init__(
         self, keys: Sequence[torch.Tensor], values: Sequence[torch.Tensor], ropes: Sequence[Rope]
@@ -84,6 +108,17 @@ class KVLayers:
         self.max_pairs = max(rope.pairs for rope in ropes)
         if 2 * self.max_pairs > self.key_size:
             raise ValueError(f"{self.max_pairs} rotary pairs exceed keys of size {self.key_size}")
+
+    @property
+    def anchor_bytes(self) -> int:
+        """Return what one row of anchors takes, over all layers."""
+        return len(self.keys) * self.heads * 2 * self.max_pairs * self.dtype.itemsize
+
+    def keep_anchors_in(self, memory: torch.Tensor) -> None:
+        """Take these bytes, a whole number of rows. Do so before a relocator is made."""
+        if len(memory):
+            shape = len(self.keys), -1, self.heads, 2 * self.max_pairs
+            self.anchors = memory.view(self.dtype).view(shape)
 
     def frequency_table(self, width: int) -> torch.Tensor:
         """Return `[distinct ropes, width]` float64 on the host, padded with zeros."""

@@ -1,8 +1,16 @@
 """Relocate in plain PyTorch. The CPU runs this, and the Triton kernel is held to it."""
 
+from collections.abc import Iterator
+
 import torch
 
-from scr_kernels.geometry import KVLayers, Moves, Rope, rotations
+from scr_kernels.geometry import Anchor, KVLayers, Moves, Rope, rotations
+from scr_kernels.overlap import as_words, carry_over
+
+_TILE_BYTES = 1 << 20  # Of keys. On a CPU, a tile is read, rotated and written within the cache.
+
+# Sources, targets, the angles unless they are 0, and an anchor.
+_Tile = tuple[torch.Tensor, torch.Tensor, torch.Tensor | None, Anchor | None]
 
 
 class TorchRelocator:
@@ -13,36 +21,50 @@ class TorchRelocator:
     def __call__(self, moves: Moves) -> None:
         """Write the targets' entries in every layer."""
         layers = self._layers
-        lengths = torch.tensor(moves.lengths, dtype=torch.int64, device="cpu")
-        # [tokens, ropes, 2, pairs]
-        angles = rotations(self._frequencies, moves.shifts).repeat_interleave(lengths, dim=0)
-        angles = angles.to(layers.device)
-        for keys, values, rope in zip(layers.keys, layers.values, layers.ropes, strict=True):
-            _put(values, moves.targets, values.index_select(0, moves.sources))
-            moved = keys.index_select(0, moves.sources)
-            if rope.pairs and any(moves.shifts):
-                angle = angles[:, layers.distinct_ropes.index(rope), :, None, : rope.pairs]
-                moved = _rotate(moved, rope, cos=angle[:, 0], sin=angle[:, 1])
-            _put(keys, moves.targets, moved)
+        tiles = list(self._tiles(carry_over(layers, moves) if moves.overlaps else moves))
+        for layer, rope in enumerate(layers.ropes):
+            values, keys = as_words(layers.values[layer]), as_words(layers.keys[layer])
+            for sources, targets, angles, anchor in tiles:
+                values.index_copy_(0, targets, values.index_select(0, sources))
+                moved = keys.index_select(0, sources)
+                rotary = moved.view(layers.dtype)[..., : 2 * rope.pairs]
+                if rope.pairs and anchor and layers.anchors is not None:
+                    _exchange(rotary, layers.anchors[layer, ..., : 2 * rope.pairs], anchor)
+                if rope.pairs and angles is not None:
+                    cos, sin = angles[layers.distinct_ropes.index(rope), :, : rope.pairs]
+                    _rotate(rotary, rope, cos, sin)
+                keys.index_copy_(0, targets, moved)
+
+    def _tiles(self, moves: Moves) -> Iterator[_Tile]:
+        layers, start = self._layers, 0
+        size = max(_TILE_BYTES // (layers.heads * layers.key_size * 4), 1)
+        angles = rotations(self._frequencies, moves.shifts).to(layers.device)
+        for (length, shift, anchor), own in zip(moves.spans, angles, strict=True):
+            for done in range(0, length, size):
+                part = slice(start + done, start + min(done + size, length))
+                place = anchor and anchor._replace(row=anchor.row + done)
+                yield moves.sources[part], moves.targets[part], own if shift else None, place
+            start += length
 
 
-def _rotate(keys: torch.Tensor, rope: Rope, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
-    """Rotate `keys`, which this may overwrite, in float32, and round once."""
-    wide = keys.float()
-    if rope.interleaved:
-        x, y = wide[..., 0 : 2 * rope.pairs : 2], wide[..., 1 : 2 * rope.pairs : 2]
+def _exchange(rotary: torch.Tensor, anchors: torch.Tensor, anchor: Anchor) -> None:
+    rotary, anchors = rotary.view(torch.uint8), anchors.view(torch.uint8)
+    rows = (anchor.row + torch.arange(len(rotary), device=anchors.device)) % len(anchors)
+    if anchor.saves:
+        anchors[rows] = rotary.to(anchors.device)
     else:
-        x, y = wide[..., : rope.pairs], wide[..., rope.pairs : 2 * rope.pairs]
+        rotary.copy_(anchors[rows])
+
+
+def _rotate(rotary: torch.Tensor, rope: Rope, cos: torch.Tensor, sin: torch.Tensor) -> None:
+    """Rotate in place, in float32, and round once."""
+    wide = rotary.float()
+    x, y = (wide[..., ::2], wide[..., 1::2]) if rope.interleaved else wide.chunk(2, -1)
     x_sin = x * sin
     x.mul_(cos).addcmul_(y, sin, value=-1)
     torch.addcmul(x_sin, y, cos, out=y)
-    if keys.dtype == torch.float8_e4m3fn:  # Saturate as a GPU does; PyTorch would give NaN.
-        largest = torch.finfo(keys.dtype).max
+    if rotary.dtype == torch.float8_e4m3fn:  # Saturate as a GPU does; PyTorch would give NaN.
+        largest = torch.finfo(rotary.dtype).max
         wide.clamp_(-largest, largest)
-    return wide.to(keys.dtype)
-
-
-def _put(buffer: torch.Tensor, slots: torch.Tensor, entries: torch.Tensor) -> None:
-    if buffer.element_size() == 1:  # There is no index_copy_ for fp8.
-        buffer, entries = buffer.view(torch.uint8), entries.view(torch.uint8)
-    buffer.index_copy_(0, slots, entries)
+    if wide is not rotary:
+        rotary.copy_(wide)

@@ -8,11 +8,13 @@ import triton
 import triton.language as tl
 
 from scr_kernels.geometry import KVLayers, Moves, rotations
+from scr_kernels.overlap import carry_over
 
 NUM_WARPS = 4
 _TILE_BYTES = 8192  # Of keys, per program: four 16-byte accesses for each thread.
 # A rotation commutes with an fp8 cache's scalar scale, so the kernel need not know it.
 _FP8_MAX = tl.constexpr(448.0)
+_PLAIN, _SAVES, _READS = (tl.constexpr(use) for use in range(3))  # A span's use of the anchors.
 _TRITON_DTYPES = {
     torch.float32: tl.float32,
     torch.float16: tl.float16,
@@ -51,8 +53,8 @@ def _narrow(wide: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 @triton.jit(do_not_specialize=["spans"])
 def relocate_kernel(
-    layer_table: tl.tensor,  # [layers, 5] int64: keys, values, pairs, interleaved, rope
-    span_table: tl.tensor,  # [spans, 3] int64: first tile, first row, end row
+    layer_table: tl.tensor,  # [layers, 6] int64: keys, values, pairs, interleaved, rope, anchors
+    span_table: tl.tensor,  # [spans, 5] int64: first tile, first row, end row, use, first anchor
     sources: tl.tensor,  # [tokens] int64
     targets: tl.tensor,  # [tokens] int64
     angles: tl.tensor,  # [spans, ROPES, 2, PAIR_BLOCK] float32: cosines, then sines
@@ -69,16 +71,18 @@ def relocate_kernel(
     PAIR_BLOCK: tl.constexpr,
     KEY_BLOCK: tl.constexpr,
     VALUE_BLOCK: tl.constexpr,
+    ANCHOR_ROWS: tl.constexpr,  # Tokens times heads, or 0 if the pool has no anchors.
+    ANCHOR_SIZE: tl.constexpr,
 ) -> None:
     # A row is one head of one token. A program moves a tile: ROWS rows of one span in one layer.
     tile = tl.program_id(0)
     span, beyond = tile * 0, spans
     while span + 1 < beyond:  # Find the last span that starts by this tile.
         middle = (span + beyond) // 2
-        started = tl.load(span_table + middle * 3) <= tile
+        started = tl.load(span_table + middle * 5) <= tile
         span, beyond = tl.where(started, middle, span), tl.where(started, beyond, middle)
-    bounds = span_table + span * 3
-    layer = layer_table + tl.program_id(1) * 5
+    bounds = span_table + span * 5
+    layer = layer_table + tl.program_id(1) * 6
     keys = tl.multiple_of(tl.load(layer).to(tl.pointer_type(DTYPE)), 16)
     values = tl.multiple_of(tl.load(layer + 1).to(tl.pointer_type(DTYPE)), 16)
     pairs = tl.multiple_of(tl.load(layer + 2).to(tl.int32), PAIR_MULTIPLE)
@@ -101,6 +105,18 @@ def relocate_kernel(
         rest_mask = live & (rest >= 2 * pairs) & (rest < KEY_SIZE)
         tl.store(new + rest, tl.load(old + rest, mask=rest_mask), mask=rest_mask)
 
+    if ANCHOR_ROWS:
+        use, row = tl.load(bounds + 3), tl.load(bounds + 4) + rows - tl.load(bounds + 1)
+        anchors = tl.multiple_of(tl.load(layer + 5).to(tl.pointer_type(DTYPE)), 16)
+        anchors += (row % ANCHOR_ROWS)[:, None] * ANCHOR_SIZE
+        if use == _SAVES:
+            rotary = tl.arange(0, 2 * PAIR_BLOCK)[None, :]
+            rotary_mask = live & (rotary < 2 * pairs)
+            tl.store(anchors + rotary, tl.load(old + rotary, mask=rotary_mask), mask=rotary_mask)
+        if use == _READS:
+            old = anchors
+
+    # A target may be its own source, so a barrier lets no thread write before all have read.
     pair = tl.arange(0, PAIR_BLOCK)[None, :]
     angle = angles + (span * ROPES + tl.load(layer + 4)) * (2 * PAIR_BLOCK)
     cos, sin = tl.load(angle + pair), tl.load(angle + PAIR_BLOCK + pair)
@@ -111,12 +127,14 @@ def relocate_kernel(
         even, odd = tl.split(tl.reshape(key, (ROWS, PAIR_BLOCK, 2)))
         rotated = tl.join(even * cos - odd * sin, odd * cos + even * sin)
         key = tl.reshape(rotated, (ROWS, 2 * PAIR_BLOCK))
+        tl.debug_barrier()
         tl.store(new + both, _narrow(key, DTYPE), mask=both_mask)
     else:
         half_mask = live & (pair < pairs)
         low = _widen(tl.load(old + pair, mask=half_mask))
         high = _widen(tl.load(old + pairs + pair, mask=half_mask))
         low, high = low * cos - high * sin, high * cos + low * sin
+        tl.debug_barrier()
         tl.store(new + pair, _narrow(low, DTYPE), mask=half_mask)
         tl.store(new + pairs + pair, _narrow(high, DTYPE), mask=half_mask)
 
@@ -148,6 +166,8 @@ def kernel_constants(layers: KVLayers) -> dict[str, Any]:
         "PAIR_BLOCK": pair_block,
         "KEY_BLOCK": key_block,
         "VALUE_BLOCK": triton.next_power_of_2(layers.value_size),
+        "ANCHOR_ROWS": 0 if layers.anchors is None else layers.anchors.shape[1] * layers.heads,
+        "ANCHOR_SIZE": 2 * layers.max_pairs,
     }
 
 
@@ -158,14 +178,16 @@ class TritonRelocator:
     """
 
     def __init__(self, layers: KVLayers) -> None:
-        if any(buffer.data_ptr() % 16 for buffer in (*layers.keys, *layers.values)):
-            raise ValueError("every layer's keys and values must start on a 16-byte boundary")
+        anchors = layers.keys if layers.anchors is None else layers.anchors.unbind()
+        if any(buffer.data_ptr() % 16 for buffer in (*layers.keys, *layers.values, *anchors)):
+            raise ValueError("every layer's buffers must start on a 16-byte boundary")
         self._layers = layers
         self._constants = kernel_constants(layers)
         self._frequencies = layers.frequency_table(self._constants["PAIR_BLOCK"])
+        rope_index = layers.distinct_ropes.index
         rows = [
-            [k.data_ptr(), v.data_ptr(), r.pairs, r.interleaved, layers.distinct_ropes.index(r)]
-            for k, v, r in zip(layers.keys, layers.values, layers.ropes, strict=True)
+            [k.data_ptr(), v.data_ptr(), r.pairs, r.interleaved, rope_index(r), a.data_ptr()]
+            for k, v, r, a in zip(layers.keys, layers.values, layers.ropes, anchors, strict=True)
         ]
         self._layer_table = torch.tensor(rows, dtype=torch.int64, device=layers.device)
 
@@ -173,10 +195,12 @@ class TritonRelocator:
         """Write the targets' entries in every layer."""
         if not len(moves.sources):
             return
-        table, tiles, rows = [], 0, 0
-        for length in moves.lengths:
-            count = length * self._layers.heads
-            table.append((tiles, rows, rows + count))
+        if moves.overlaps:
+            moves = carry_over(self._layers, moves)
+        table, tiles, rows, heads = [], 0, 0, self._layers.heads
+        for length, _, anchor in moves.spans:
+            count, use = length * heads, (_SAVES if anchor.saves else _READS) if anchor else _PLAIN
+            table.append((tiles, rows, rows + count, use.value, anchor.row * heads if anchor else 0))
             tiles, rows = tiles + triton.cdiv(count, self._constants["ROWS"]), rows + count
         relocate_kernel[tiles, len(self._layer_table)](
             self._layer_table,

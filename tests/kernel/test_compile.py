@@ -28,6 +28,8 @@ def test_wide_accesses(monkeypatch, architecture, dtype, size, pairs):
     buffer = torch.empty(2, 8, size, dtype=dtype)
     keys, values = (buffer[..., 512:], buffer[..., :512]) if size == 576 else (buffer, buffer)
     layers = KVLayers([keys], [values], [Rope((1.0,) * pairs)])
+    if dtype == torch.float8_e4m3fn:
+        layers.keep_anchors_in(torch.empty(100 * layers.anchor_bytes, dtype=torch.uint8))
     layers.device = torch.device("cuda")
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: divmod(architecture, 10))
     constants = kernel_constants(layers)

@@ -3,10 +3,12 @@
 With a GPU the kernel is compiled and run there; without one it runs in Triton's interpreter.
 """
 
+from dataclasses import replace
+
 import pytest
 import torch
 
-from scr_kernels import KVLayers, Moves, Rope, TorchRelocator, TritonRelocator, relocate
+from scr_kernels import Anchor, KVLayers, Moves, Rope, TorchRelocator, TritonRelocator, overlap, relocate
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 DTYPES = [torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn]
@@ -62,6 +64,49 @@ def test_equals_the_twin(geometry, dtype):
         assert torch.equal(keys[others], before.keys[layer].float()[others])
         assert torch.equal(values, expected.values[layer].float())
         assert torch.equal(values[moves().targets], before.values[layer].float()[moves().sources])
+
+
+@pytest.mark.parametrize("relocator", [TorchRelocator, TritonRelocator])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float8_e4m3fn], ids=str)
+@pytest.mark.parametrize("geometry", ["awkward sizes", "partial", "latent"])
+@pytest.mark.parametrize("order", ["up by one", "down by 33", "shuffled", "same"])
+def test_targets_may_overlap_sources(monkeypatch, relocator, dtype, geometry, order):
+    monkeypatch.setattr(overlap, "SCRATCH_BYTES", 20_000)  # So a buffer takes several pieces.
+    apart = moves()
+    targets = {
+        "up by one": apart.sources.roll(-1),
+        "down by 33": torch.cat([apart.targets[:33], apart.sources[:-33]]),
+        "shuffled": apart.sources[torch.randperm(len(apart.sources))],
+        "same": apart.sources,
+    }[order]
+    expected, actual, before = (pool(geometry, dtype) for _ in range(3))
+    relocator(expected)(apart)
+    relocator(actual)(replace(apart, targets=targets, overlaps=True))
+    others = torch.ones(300, dtype=torch.bool, device=DEVICE).index_fill(0, targets, False)
+    buffers = ([*each.keys, *each.values] for each in (actual, expected, before))
+    for found, wanted, old in zip(*buffers, strict=True):
+        assert torch.equal(found.float()[targets], wanted.float()[apart.targets])
+        assert torch.equal(found.float()[others], old.float()[others])
+
+
+@pytest.mark.parametrize("relocator", [TorchRelocator, TritonRelocator])
+@pytest.mark.parametrize("geometry", ["half-split", "partial", "per layer", "latent"])
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_a_move_from_an_anchor_equals_one_move_from_where_it_was_saved(
+    relocator, geometry, overlaps
+):
+    expected, actual = (pool(geometry, torch.float8_e4m3fn) for _ in range(2))
+    memory = torch.zeros(64 * actual.anchor_bytes, dtype=torch.uint8)
+    actual.keep_anchors_in(memory.pin_memory() if DEVICE == "cuda" else memory)
+    first, second, third = torch.randperm(300, device=DEVICE)[:180].chunk(3)
+    third = second.flip(0) if overlaps else third
+    rows, lengths = [50, None, 26], [30, 10, 20]  # The first span goes around the end.
+    saves, reads = ([row and Anchor(row, way) for row in rows] for way in (True, False))
+    relocator(actual)(Moves(first, second, lengths, [7, 0, -90], saves))
+    relocator(actual)(Moves(second, third, lengths, [500, 3, 0], reads, overlaps))
+    relocator(expected)(Moves(first, third, lengths, [500, 3, 0]))
+    for found, wanted in zip(actual.keys, expected.keys, strict=True):
+        assert torch.equal(found.float()[third], wanted.float()[third])
 
 
 @pytest.mark.parametrize("lengths", [[0, 0, 9], [9, 0, 0], [8, 8], [1, 0, 17, 2] * 7])
