@@ -83,6 +83,13 @@ class Settings(BaseSettings):
     max_staleness: int = Field(
         default=32, ge=1, le=60_000, description="most edits that an entry outlives"
     )
+    anchor_gib: float = Field(
+        default=4,
+        ge=0,
+        le=1024,
+        description="host memory of each rank for keys that move often, so that they round no "
+        "further; unless it is set, only an fp8 cache gets any",
+    )
     hybrid_prefix: Literal["recompute", "reuse"] = Field(
         default="recompute",
         description="recompute or reuse a hybrid's unchanged prefix where no checkpoint covers it",
@@ -141,6 +148,10 @@ class Settings(BaseSettings):
     @property
     def sizes_repair(self) -> bool:
         return "repair_tokens" not in self.model_fields_set
+
+    def anchor_bytes(self, dtype: str) -> int:
+        wanted = dtype.startswith("float8") or "anchor_gib" in self.model_fields_set
+        return int(self.anchor_gib * 2**30) if wanted else 0
 
     @classmethod
     def load(cls, **flags: Any) -> Self:

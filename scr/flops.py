@@ -53,6 +53,10 @@ class _Shape(BaseModel):
 class FlopModel:
     per_token: int  # Two per active weight of the MLPs and projections; no embeddings or head.
     per_pair: int  # Per query and key that attention compares.
+    # Under latent attention, a pass with spans takes the absorbed path. Others expand the prefix.
+    absorbed_extra: int = 0  # Per pair.
+    per_expansion: int = 0  # Per token of the prefix.
+    expands_from: int = 8192  # After a shorter prefix, most backends take the absorbed path anyway.
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> "FlopModel | None":
@@ -73,13 +77,15 @@ class FlopModel:
         head_size, kv_heads = shape.head_dim or width // heads, shape.num_key_value_heads or heads
         gated = bool(linear) if shape.attn_output_gate is None else shape.attn_output_gate
         weights = (layers - linear) * width * head_size * ((2 + gated) * heads + 2 * kv_heads)
-        per_pair = 4 * heads * head_size
+        per_pair, absorbed_extra, per_expansion = 4 * heads * head_size, 0, 0
         if latent := shape.kv_lora_rank:  # As in a prefill, which expands the latent.
             plain, rotary = shape.qk_nope_head_dim, shape.qk_rope_head_dim
             value, query = shape.v_head_dim, shape.q_lora_rank
             weights = width * (latent + rotary) + heads * (latent * (plain + value) + value * width)
             weights += heads * (plain + rotary) * (query or width) + width * query
             weights, per_pair = layers * weights, 2 * heads * (plain + rotary + value)
+            absorbed_extra = layers * (2 * heads * (2 * latent + rotary) - per_pair)
+            per_expansion = layers * 2 * heads * latent * (plain + value)
         keys = shape.linear_num_key_heads * shape.linear_key_head_dim
         values = shape.linear_num_value_heads * shape.linear_value_head_dim
         weights += linear * width * (2 * keys + 3 * values + 2 * shape.linear_num_value_heads)
@@ -93,7 +99,8 @@ class FlopModel:
         weights += 3 * width * (dense_layers * dense + (layers - dense_layers) * active)
         sliding = shape.layer_types.count("sliding_attention")
         in_windows = sliding * per_pair * shape.sliding_window
-        return cls(2 * weights + in_windows, (layers - linear - sliding) * per_pair)
+        per_pair *= layers - linear - sliding
+        return cls(2 * weights + in_windows, per_pair, absorbed_extra, per_expansion)
 
     def of_gaps(self, gaps: Iterable[Gap]) -> float:
         return sum(

@@ -42,6 +42,7 @@ class Reason(StrEnum):
     FIRST_TURN = "first_turn"
     PREFIX_COVERS = "prefix_covers"
     NO_SURVIVING_SPAN = "no_surviving_span"
+    NO_GAIN = "no_gain"
     CORRECTION = "correction"
     EXACT = "exact"
     EVICTED = "evicted"

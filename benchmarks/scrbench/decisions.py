@@ -161,7 +161,9 @@ def measure(client: Client, decision: Decision, more: Mapping[str, Any]) -> list
             continue
         session = uuid.uuid4().hex
         client.timed(decision.old, 1, session_id=session)
-        arms[arm] = [_ask(client, each, session, {**ARMS, **more}[arm]) for each in decision.questions]
+        arms[arm] = [
+            _ask(client, each, session, {**ARMS, **more}[arm]) for each in decision.questions
+        ]
         client.post("/close_session", session_id=session)
     return [dict(zip(arms, own, strict=True)) for own in zip(*arms.values(), strict=True)]
 

@@ -95,7 +95,7 @@ def relocate_kernel(
     live = live[:, None]
 
     column = tl.arange(0, VALUE_BLOCK)[None, :]
-    value_mask = live & (column < VALUE_SIZE)
+    value_mask = live & (source != target) & (column < VALUE_SIZE)
     value = tl.load(values + source * VALUE_STRIDE + column, mask=value_mask)
     tl.store(values + target * VALUE_STRIDE + column, value, mask=value_mask)
 
@@ -200,7 +200,9 @@ class TritonRelocator:
         table, tiles, rows, heads = [], 0, 0, self._layers.heads
         for length, _, anchor in moves.spans:
             count, use = length * heads, (_SAVES if anchor.saves else _READS) if anchor else _PLAIN
-            table.append((tiles, rows, rows + count, use.value, anchor.row * heads if anchor else 0))
+            table.append(
+                (tiles, rows, rows + count, use.value, anchor.row * heads if anchor else 0)
+            )
             tiles, rows = tiles + triton.cdiv(count, self._constants["ROWS"]), rows + count
         relocate_kernel[tiles, len(self._layer_table)](
             self._layer_table,

@@ -13,6 +13,7 @@ Relocators = Mapping[PoolKind, Sequence[Relocator]]  # Per pool: the target's, a
 @dataclass(frozen=True, slots=True)
 class Capabilities:
     relocators: Relocators
-    max_moves: int  # After so many roundings a key is computed again.
+    max_moves: int  # After so many roundings a key is computed again,
+    anchor_tokens: int = 0  # unless it is among the last so many that have got an anchor.
     replays_graphs: bool = False  # A batch with gaps may replay the prefill graph.
     reuses_images: bool = False

@@ -66,6 +66,8 @@ def table() -> list[Hook]:
          "scheduler.admission:add_one_req", "plan, pin the sources, and charge only for the gaps"),
         ("scheduler", f"{adder}.add_chunked_req", AROUND,
          "scheduler.admission:add_chunked_req", "charge later chunks only for their gaps"),
+        ("scheduler", "managers.schedule_batch.ScheduleBatch.prepare_for_extend", BEFORE,
+         "scheduler.in_place:free_sources", "let a move's targets take the slots of its sources"),
         ("scheduler", "managers.schedule_batch.ScheduleBatch.prepare_for_extend", AFTER,
          "scheduler.shrink:shrink", "cut the batch down to its gaps"),
         ("scheduler", "managers.tp_worker.TpModelWorker.forward_batch_generation", AROUND,
@@ -106,6 +108,8 @@ def table() -> list[Hook]:
         ("scheduler",
          f"{parts}.pool_stats_observer.SchedulerPoolStatsObserver.session_held_mamba_slots",
          AFTER, "scheduler.lifecycle:add_pinned_states", "count pinned snapshots in it too"),
+        ("scheduler", f"{scheduler}.get_next_batch_to_run", BEFORE,
+         "scheduler.expiry:each_round", "drop a few expired sessions"),
         ("scheduler", f"{scheduler}.maybe_sleep_on_idle", AROUND,
          "scheduler.refresh:instead_of_sleep", "refresh a chunk while there is nothing to do"),
     ]

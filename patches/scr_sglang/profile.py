@@ -1,7 +1,7 @@
 """A loaded model's profile has what its config tells, and what its modules and the flags do."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from sglang.srt.runtime_context import get_context, mamba_checkpoint_grid
@@ -36,12 +36,15 @@ def loaded(runner: Any) -> LoadedProfile:
     known, flags = configured(runner.model_config), get_context().resolved_server_args_dict()
     sees = getattr(runner.model, "visual", None) is not None
     grid = mamba_checkpoint_grid(runner.page_size) if known.hybrid else known.checkpoint_grid
+    flops, backend = known.flops, flags["prefill_attention_backend"] or flags["attention_backend"]
+    if flops and backend == "trtllm_mla":  # It expands a prefix of any length.
+        flops = replace(flops, expands_from=0)
     return LoadedProfile(
         recurrent=known.recurrent,
         hybrid=known.hybrid,
         checkpoint_grid=grid,
         images=known.images and sees and not any(flags.get(name) for name in _IMAGE_FLAGS),
-        flops=known.flops,
+        flops=flops,
         varying_ropes=(*known.varying_ropes, *rope.unreadable(runner.model)),
         name=runner.model_config.hf_config.architectures[0],
         ropes=rope.candidates(runner.model),

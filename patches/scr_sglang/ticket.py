@@ -3,6 +3,9 @@
 SGLang's messages have fixed fields, so a ticket travels among the custom sampling parameters.
 """
 
+import itertools
+import math
+import time
 from typing import Any
 
 from pydantic import BaseModel
@@ -26,6 +29,20 @@ class Ticket(BaseModel):
     issued: float  # The HTTP process's clock, so that all ranks expire sessions alike.
     received: float  # By the wall clock, which a scheduler on another host shares.
     shadow: bool = False
+
+
+class TicketClock:
+    """It lets a scheduler, which may be on another host, go on with the clock of its tickets."""
+
+    def __init__(self) -> None:
+        self.rounds = itertools.count()  # For ranks that compare their readings now and then.
+        self._offset = -math.inf
+
+    def set(self, ticket: Ticket) -> None:
+        self._offset = max(self._offset, ticket.issued - time.monotonic())
+
+    def now(self) -> float:
+        return time.monotonic() + self._offset
 
 
 def put_ticket(sampling_params: Any, ticket: Ticket | None) -> None:

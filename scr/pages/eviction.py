@@ -2,7 +2,7 @@
 
 import math
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from itertools import islice
 from typing import Generic, Protocol, TypeVar
 
@@ -103,22 +103,7 @@ class EvictionOrder(Generic[H]):
         ):
             loan.recall()
         for order in (self._spare, self._used_at):
-            pinned = 0
-            while (short := pages - held + self.ledger.idle) > 0:
-                holder = next(islice(order, pinned, None), None)
-                if holder is None or (order is self._used_at and self._used_at[holder] >= before):
-                    break
-                count = self.ledger.loose_end(holder.pages, max(short, self._least))
-                if len(holder.pages) and not count:
-                    pinned += 1
-                    continue
-                end = len(holder.pages) - count
-                if not self._announce(holder):
-                    continue
-                self.keep_only(holder, 0, end)
-                if order is self._used_at and not len(holder.pages):
-                    self.drop(holder)
-                self.shrunk(holder)
+            self._evict_from(order, held - pages, before if order is self._used_at else math.inf)
         if (
             (short := pages - held + self.ledger.idle) > 0
             and self.ledger.idle
@@ -130,6 +115,37 @@ class EvictionOrder(Generic[H]):
     def trim(self, fraction: float) -> None:
         """Evict until idle pages are at most this share of the pool."""
         self.evict(self.ledger.idle - int(fraction * self.ledger.capacity))
+
+    def _evict_from(self, order: Mapping[H, object], target: int, before: float) -> None:
+        """Evict until only `target` pages are idle.
+
+        Each holder that shrinks changes the order, so it is read again from its start, past the
+        pinned holders. That stays linear, as each reading takes as many more as it has passed.
+        """
+        pinned = 0
+        while self.ledger.idle > target:
+            if not (holders := list(islice(order, pinned, 2 * pinned + 1))):
+                return
+            for holder in holders:
+                while holder in order:
+                    if self.ledger.idle <= target or self._used_at[holder] >= before:
+                        return
+                    if not self._shrink(holder, self.ledger.idle - target, order is self._used_at):
+                        pinned += 1
+                        break
+
+    def _shrink(self, holder: H, wanted: int, in_turn: bool) -> bool:
+        """Take pages from the holder's end, and return False if that end is pinned."""
+        count = self.ledger.loose_end(holder.pages, max(wanted, self._least))
+        if len(holder.pages) and not count:
+            return False
+        end = len(holder.pages) - count
+        if self._announce(holder):
+            self.keep_only(holder, 0, end)
+            if in_turn and not len(holder.pages):
+                self.drop(holder)
+            self.shrunk(holder)
+        return True
 
     def _announce(self, holder: H) -> bool:
         """Announce the holder's eviction, and return whether it is still here afterwards."""

@@ -1,9 +1,10 @@
-"""Park in host memory what eviction is about to take from the device.
+"""Park in host memory what eviction will take from the device.
 
 Records that share pages on the device share their copies too, and share again once restored.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic, Protocol, TypeVar
@@ -54,15 +55,20 @@ class Parking(Generic[H]):
         mover: Mover,
         clock: Clock,
         shrunk: Callable[[H], None],
+        writes_through: bool,
     ) -> None:
-        """`shrunk` hears of each holder whose copy the host's own eviction has touched."""
+        """`shrunk` hears of each holder whose copy the host's own eviction has touched.
+
+        If it `writes_through`, holders are parked once they are kept, and stay so when restored.
+        """
+        self.writes_through = writes_through
         self.copies: EvictionOrder[Parked] = EvictionOrder(host, clock, self._evicted)
         self._order: EvictionOrder[H] = device
         self._shrunk: Callable[[H], None] = shrunk
         self._device, self._host, self._mover = _Side(device.ledger), _Side(host), mover
 
     def park(self, holder: H) -> None:
-        if holder.parked is not None or not holder.worth_parking:
+        if holder.parked is not None or not holder.worth_parking or not len(holder.pages):
             return
         spare = self._order.is_spare(holder)
         move = partial(self._mover.to_host, spare=spare)
@@ -75,7 +81,7 @@ class Parking(Generic[H]):
 
     def restore(self, holder: H) -> bool:
         """Bring the holder back, which counts as a use. Return whether the device had room."""
-        if (copy := holder.parked) is None:
+        if (copy := holder.parked) is None or len(copy.pages) <= len(holder.pages):
             return True
         if (pages := _carry(copy.pages, self._host, self._device, self._mover.to_device)) is None:
             return False
@@ -83,9 +89,21 @@ class Parking(Generic[H]):
             self._order.drop(holder)
             holder.pages = pages
             self._order.add(holder, spare=self.copies.is_spare(copy))
-            self.drop(holder)
+            if self.writes_through:
+                self.copies.used(copy)
+            else:
+                self.drop(holder)
         self._device.ledger.unpin(pages)
         return restored
+
+    @contextmanager
+    def keeping_copies(self, pages: Pages) -> Iterator[None]:
+        """Keep what the host has of these pages, even if its owner is dropped meanwhile."""
+        twins = self._device.twins[pages]
+        twins = twins[self._host.ledger.contents[twins] == self._device.ledger.contents[pages]]
+        self._host.ledger.pin(twins)
+        yield
+        self._host.ledger.unpin(twins)
 
     def drop(self, holder: H) -> None:
         if holder.parked is not None:

@@ -4,7 +4,7 @@ Pages go by ledger numbers, not by their place in the pool, so all bookkeeping s
 and never waits for the device. The server keeps the table from number to place.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -40,10 +40,14 @@ class PageLedger:
             raise RuntimeError(f"sessions would hold more than the pool's {self.capacity} pages")
         pages = self._numbers[self._held : self._held + count].copy()
         self._held += count
-        self.contents[pages] = np.arange(count) + self._adopted + 1
-        self._adopted += count
+        self.renew(pages)
         self.pin(pages)
         return pages
+
+    def renew(self, pages: Pages) -> None:
+        """Take the pages for no copy of any other."""
+        self.contents[pages] = np.arange(len(pages)) + self._adopted + 1
+        self._adopted += len(pages)
 
     def retain(self, pages: Pages) -> None:
         self._records[pages] += 1
@@ -85,6 +89,15 @@ class PageLedger:
     def unshared(self, pages: Pages) -> int:
         """Return how many of a record's `pages` would be freed if it gave them up."""
         return int(np.count_nonzero(self._records[pages] + self._pins[pages] == 1))
+
+    def only_with(self, pages: Pages, lists: Sequence[Pages]) -> NDArray[np.bool_]:
+        """Return which of `pages` have one pin, and no holder but those with these `lists`."""
+        for listed in lists:
+            self._records[listed] -= 1
+        alone: NDArray[np.bool_] = (self._records[pages] == 0) & (self._pins[pages] == 1)
+        for listed in lists:
+            self._records[listed] += 1
+        return alone
 
     def _collect(self, pages: Pages) -> None:
         unowned = pages[(self._records[pages] == 0) & (self._pins[pages] == 0)]

@@ -4,13 +4,15 @@ import dataclasses
 from dataclasses import dataclass
 
 from scr.config import Settings
+from scr.flops import FlopModel
 from scr.profile import CHECKPOINT_GRID
 from scr.records.match import Match
 from scr.records.record import Snapshot
 from scr.report import Edit, Reason, Report
 from scr.spans import NOWHERE, Gap, Span
 
-# Every move rounds the keys again. By KV dtype: the moves after which a token is recomputed.
+# Every move rounds the keys again. By KV dtype: the moves after which a token is recomputed,
+# unless it has an anchor.
 MAX_MOVES = {"float32": 10_000, "float16": 128, "bfloat16": 16, "float8_e4m3fn": 2}
 
 
@@ -28,6 +30,8 @@ class Bounds:
     window: int = 0  # Of sliding-window layers that have their own pool.
     windows: tuple[Gap, ...] = ()  # The stretches of the record that this pool has.
     checkpoint_grid: int = CHECKPOINT_GRID  # The tree takes a state only at a multiple of this.
+    oldest_anchor: int = 0  # Those with lower serial numbers are gone.
+    flops: FlopModel | None = None  # Without it, every span is taken to pay.
 
 
 @dataclass(frozen=True, slots=True)

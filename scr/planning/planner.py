@@ -3,7 +3,7 @@
 import dataclasses
 
 from scr.config import Settings
-from scr.planning import recurrent, repair, sliding_window
+from scr.planning import cost, recurrent, repair, sliding_window
 from scr.planning.plan import Bounds, Plan
 from scr.planning.trimming import trim
 from scr.records.match import Match
@@ -25,10 +25,16 @@ def make_plan(match: Match, bounds: Bounds, settings: Settings) -> Plan:
     if bounds.window:
         starts = sliding_window.gap_starts(edited, bounds.windows, bounds.window, len(match.prompt))
     kept = repair.without_mentions(match, edited, splits, settings, starts)
+    repaired = total_length(edited) - total_length(kept)
+    if bounds.flops:
+        extent = unchanged[-1].end if unchanged else bounds.prefix_len, bounds.prompt_len
+        kept = cost.merge_gaps(kept, *extent, bounds.flops)
+        if not cost.pays(kept, *extent, bounds.flops):
+            plan = make_plan(dataclasses.replace(match, runs=()), bounds, settings)
+            return plan if plan.spans else Plan(reason=Reason.NO_GAIN)
     exact_len = plan.exact_len
     if exact_len == edited[0].target and not (plan.snapshot and unchanged):
         exact_len = kept[0].target
-    repaired = total_length(edited) - total_length(kept)
     spans = (*unchanged, *kept)
     return dataclasses.replace(plan, spans=spans, exact_len=exact_len, mention_tokens=repaired)
 

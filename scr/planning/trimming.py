@@ -39,7 +39,10 @@ def trim(match: Match, bounds: Bounds, settings: Settings, source_limit: int) ->
     if not unchanged and not changed:
         return Plan(reason=Reason.MAX_STALENESS)
 
-    moved = _split(list(filter(match.moves, changed)), record.moves < bounds.max_moves, shortest)
+    movable = record.moves < bounds.max_moves
+    for serials, _ in record.live_anchors(bounds.oldest_anchor):
+        movable[serials.target : serials.end] = True
+    moved = _split(list(filter(match.moves, changed)), movable, shortest)
     unmoved = [span for span in changed if not match.moves(span)]
     if match.images:
         moved, unmoved = (
@@ -48,8 +51,7 @@ def trim(match: Match, bounds: Bounds, settings: Settings, source_limit: int) ->
         )
     unmoved = unchanged + unmoved
     if not moved and not unmoved:
-        worn = (record.moves >= bounds.max_moves).any()
-        return Plan(reason=Reason.MOVE_LIMIT if worn else Reason.NO_SURVIVING_SPAN)
+        return Plan(reason=Reason.NO_SURVIVING_SPAN if movable.all() else Reason.MOVE_LIMIT)
 
     if bounds.window:
         moved, unmoved = (

@@ -13,7 +13,7 @@ from scr.pages.host import Parked
 from scr.pages.ledger import Pages
 from scr.receipt import Receipt
 from scr.report import State
-from scr.spans import Tokens
+from scr.spans import Span, Tokens
 
 
 @dataclass(eq=False, slots=True)
@@ -56,6 +56,13 @@ class WindowPages:
         return self.start + max(len(self.pages), parked) * self.page_size
 
 
+class Anchored(NamedTuple):
+    """A stretch of a record has anchors: its keys as they were `rotation` positions earlier."""
+
+    serials: Span  # Its sources are the anchors' serial numbers, and its targets the positions.
+    rotation: int
+
+
 class Origin(NamedTuple):
     """A retry of a record's last edit needs this to make the same plan again."""
 
@@ -83,6 +90,7 @@ class Record:
     exact_len: int  # Entries from here on are approximate.
     snapshots: list[Snapshot] = field(default_factory=list)
     windows: list[WindowPages] = field(default_factory=list)
+    anchors: tuple[Anchored, ...] = ()
     images: Images = ()
     following: int | None = None  # The token after its last, if one is known.
     superseded: bool = False
@@ -126,6 +134,14 @@ class Record:
         if count <= self.length or self.following is None:
             return self.tokens[:count]
         return np.append(self.tokens, np.int64(self.following))
+
+    def live_anchors(self, oldest: int) -> list[Anchored]:
+        """Return those that are still in the ring, given its `oldest` serial number."""
+        return [
+            Anchored(serials.clip(oldest + serials.shift, serials.end), rotation)
+            for serials, rotation in self.anchors
+            if serials.source_end > oldest
+        ]
 
     def origin_of(self, prompt: Tokens) -> "Record | None":
         """Return the record from which this very prompt was spliced before, if that is known."""

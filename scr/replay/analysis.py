@@ -15,6 +15,7 @@ from scr.replay.entry import Entry, LogError, Notes
 from scr.replay.pictures import images_in
 from scr.replay.render import Renderer
 from scr.report import Reason, Report
+from scr.sessions.anchors import AnchorRing
 from scr.sessions.registry import SessionKey
 from scr.simulation.memory import Boundless, Pooled
 from scr.simulation.serving import Request, Simulation
@@ -44,13 +45,15 @@ class Analysis:
         renderer: Renderer,
         settings: Settings,
         max_moves: int,
+        anchor_tokens: int,
         pool_tokens: int | None = None,
         context: int | None = None,
     ) -> None:
         def server() -> Simulation:
             shape = settings, renderer.profile.recurrent
             memory = Pooled(*shape, pool_tokens) if pool_tokens else Boundless(*shape)
-            return Simulation(memory, max_moves, renderer.template)
+            memory.store.anchors = AnchorRing(anchor_tokens)
+            return Simulation(memory, max_moves, renderer.template, renderer.profile.flops)
 
         context = min(context or renderer.context or _NO_LIMIT, pool_tokens or _NO_LIMIT)
         self._renderer, self._settings, self._editor = renderer, settings, Editor(renderer, context)

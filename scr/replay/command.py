@@ -27,6 +27,7 @@ from scr.text import printable
 JSON_VERSION = 1
 _MAX_POOL_TOKENS = 1 << 26
 _SESSIONS_WITHOUT_A_POOL = 1024  # Nothing else bounds the memory then.
+_ANCHORS_WITHOUT_A_SERVER = 1 << 60
 _SETTINGS = (
     "reuse",
     "context_edits",
@@ -37,6 +38,7 @@ _SETTINGS = (
     "tail_tokens",
     "span_end_tokens",
     "max_staleness",
+    "anchor_gib",
     "hybrid_prefix",
     "max_sessions",
     "session_header",
@@ -74,6 +76,16 @@ def _settings(args: argparse.Namespace, live: LiveServer | None) -> Settings:
     return settings.model_copy(update={"max_sessions": _SESSIONS_WITHOUT_A_POOL})
 
 
+def _moves(
+    args: argparse.Namespace, settings: Settings, live: LiveServer | None
+) -> tuple[int, int]:
+    """Return the move limit and the number of anchors. Without a server, those never run out."""
+    if live:
+        return live.info["scr"]["max_moves"], live.info["scr"]["anchor_tokens"]
+    dtype = args.kv_cache_dtype
+    return MAX_MOVES[dtype], _ANCHORS_WITHOUT_A_SERVER if settings.anchor_bytes(dtype) else 0
+
+
 def main(argv: Sequence[str]) -> None:
     parser = _parser()
     args = parser.parse_intermixed_args(argv)
@@ -89,7 +101,6 @@ def main(argv: Sequence[str]) -> None:
         parser.error("--context-length must be positive")
     live = LiveServer(args.url) if args.url else None
     settings = _settings(args, live)
-    max_moves = live.info["scr"]["max_moves"] if live else MAX_MOVES[args.kv_cache_dtype]
     model = args.model or (live.info["model_path"] if live else DEFAULT_MODEL)
     notes = Notes()
     renderer = Renderer(model, notes)
@@ -98,7 +109,9 @@ def main(argv: Sequence[str]) -> None:
     totals, page = Totals(renderer.profile.flops), Page()
 
     warnings, rendered = list(_about(model, renderer.profile)), 0
-    analysis = Analysis(renderer, settings, max_moves, args.pool_tokens, context)
+    analysis = Analysis(
+        renderer, settings, *_moves(args, settings, live), args.pool_tokens, context
+    )
     with tempfile.TemporaryFile("w+") as rows:  # So that an error leaves no half of a document.
         for outcome in analysis.outcomes(read_log(args.logs, notes, settings), notes):
             rendered += "unedited" in outcome.reports and "messages" not in outcome.entry.body

@@ -58,6 +58,10 @@ class Lease:
         """Hold the row's next pages too, fresh from `PageLedger.adopt`."""
         self.borrowed = np.concatenate([self.borrowed, pages])
 
+    def release_some(self, sources: Pages) -> None:
+        self.sources = self.sources[~np.isin(self.sources, sources, kind="table")]
+        self.ledger.unpin(sources)
+
     def release_sources(self) -> None:
         self.ledger.unpin(self.sources)
         self.sources = NO_PAGES

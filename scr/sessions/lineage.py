@@ -6,6 +6,7 @@ from typing import NamedTuple
 from scr.planning.plan import Plan
 from scr.records.match import Match
 from scr.records.record import Origin, Record, Snapshot
+from scr.sessions.anchors import Anchoring
 from scr.spans import spans_within
 
 _INHERITED = 256  # The most snapshots of earlier requests that a record lists.
@@ -17,11 +18,14 @@ class Lineage(NamedTuple):
     match: Match
     plan: Plan
     prefix_len: int
+    anchoring: Anchoring | None = None
 
     def describe(self, record: Record) -> None:
         """Note in the request's own record what its reused entries have been through."""
         match, old = self.match, self.match.record
-        for span in spans_within(self.plan.spans, 0, record.length):
+        spans = spans_within(self.plan.spans, 0, record.length)
+        record.anchors = self.anchoring.within(spans) if self.anchoring else ()
+        for span in spans:
             source, target = slice(span.source, span.source_end), slice(span.target, span.end)
             record.moves[target] = old.moves[source] + (match.rotation(span) != 0)
             record.ages[target] = old.ages[source] + match.follows_edit(span)

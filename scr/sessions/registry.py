@@ -17,6 +17,10 @@ from scr.records.index import RecordIndex
 from scr.records.record import Record
 from scr.spans import Tokens
 
+_ACTIVE_SECONDS = 300  # Neither an audit nor a second copy pushes out a session used so recently.
+_EXPIRED_AT_ONCE = 1 << 19  # Tokens of records,
+_SESSION_TOKENS = 1 << 13  # where each session counts as so many more.
+
 
 class SessionKey(NamedTuple):
     """Entries pass only between requests that agree on all of this."""
@@ -75,11 +79,10 @@ class SessionRegistry:
         sessions = map(self._all.get, dict.fromkeys([key, key._replace(agent=None)]))
         return [pair for own in filter(None, sessions) for pair in own.records.nearest(prompt)]
 
-    def first_use_within(self, seconds: float) -> int:
-        """Return a use before which nothing served a session that has been active so recently."""
-        recent = takewhile(
-            lambda session: session.last_used >= self._now - seconds, reversed(self._all.values())
-        )
+    def first_active_use(self) -> int:
+        """Return a use before which nothing served a session that has been active lately."""
+        since = self._now - _ACTIVE_SECONDS
+        recent = takewhile(lambda each: each.last_used >= since, reversed(self._all.values()))
         return min((session.arrived for session in recent), default=self._clock.tick())
 
     def join(
@@ -89,10 +92,10 @@ class SessionRegistry:
 
         A session stays on the side of the `shadow` on which it began.
         """
-        self._now = max(self._now, now)
-        deadline = self._now - self._settings.session_ttl
-        while self._all and _first(self._all).last_used < deadline:
-            self.close(_first(self._all))
+        self.advance(now)
+        for own in (key, key._replace(agent=None)):
+            if own in self._all and self._has_expired(self._all[own]):
+                self.close(self._all[own])
         known = self._all.get(key)
         for session in list(self._by_id.get(key.names[-1], ())) if fresh else ():
             # Subagents may have borrowed the entries that are to be forgotten.
@@ -110,10 +113,31 @@ class SessionRegistry:
         self._all[key].arrived = self._clock.tick()
         return self._all[key]
 
+    def advance(self, now: float) -> None:
+        """Set the time, which must be the same on all ranks."""
+        self._now = max(self._now, now)
+
+    @property
+    def overdue(self) -> bool:
+        """Return whether a session has expired and is still held."""
+        return bool(self._all) and self._has_expired(_first(self._all))
+
+    def expire(self) -> None:
+        """Close as many of the expired sessions as take a few milliseconds."""
+        budget = _EXPIRED_AT_ONCE
+        while budget > 0 and self.overdue:
+            session = _first(self._all)
+            budget -= _SESSION_TOKENS + sum(record.length for record in session.records)
+            self.close(session)
+
     def parent(self, session: Session) -> Session | None:
         if session.key.agent is None or session.closed or not session.inherits:
             return None
         return self._all.get(session.key._replace(agent=None))
+
+    def family(self, session: Session) -> list[Session]:
+        """Return all sessions with which it may share pages, and itself."""
+        return list(self._by_id.get(session.key.session_id, ()))
 
     def inheritance(self, session: Session, prompt: Tokens) -> list[Record]:
         """Return the parent's records whose approximate part a subagent's prompt continues."""
@@ -122,8 +146,9 @@ class SessionRegistry:
         return [record for common, record in nearest if record.exact_len < common < len(prompt)]
 
     def touch(self, session: Session) -> None:
-        session.last_used = self._now
-        self._all.move_to_end(session.key)
+        if not session.closed:
+            session.last_used = self._now
+            self._all.move_to_end(session.key)
 
     def close(self, session: Session) -> None:
         key = session.key
@@ -150,6 +175,9 @@ class SessionRegistry:
     def end_all(self) -> None:
         while self._all:
             self.close(_first(self._all))
+
+    def _has_expired(self, session: Session) -> bool:
+        return session.last_used < self._now - self._settings.session_ttl
 
     def _make_room(self) -> None:
         """A stream of new ids can take a quarter of the places, and then pushes out its own."""

@@ -56,10 +56,12 @@ class SessionRequest:
     forgot_from: int = NOWHERE  # With `exact`: where the private entries began that it dropped.
     kept: Record | None = None
     seconds: float = 0  # Spent on planning.
+    _arrived: int = 0
     _plans: _Plans = field(default_factory=_Plans)
 
     def arrive(self, prompt: Tokens) -> Record | None:
         """Tell the session of the prompt, and return the record that it appends to, if any."""
+        self._arrived = self.session.arrived
         notice_return(self.store, self.session, prompt)
         for common, record in self.session.records.nearest(prompt)[:1]:
             if Match(record, common, (), prompt).appends:
@@ -95,9 +97,18 @@ class SessionRequest:
             nearest = self.store.sessions.nearest(self.session.key, prompt)
             self.stock_hit = max(self.stock_hit, self.stock.hit(nearest, prefix_len, limit))
 
+    def replaces(self, record: Record) -> bool:
+        """Return whether the record is its session's, and the request will leave one of its own."""
+        return record in self.session.records and self.keeps and not self.sample
+
+    def can_dispense_with(self, match: Match) -> bool:
+        """Return whether nothing suggests that the session will want the match's record again."""
+        further = self.session.returns or self.session.arrived != self._arrived
+        return match.continues and not further
+
     def prefilled(self, match: Match | None) -> None:
         """Supersede the record that the prompt continues, whose entries are now copied."""
-        if self.keeps and not self.sample and match and match.continues:
+        if match and self.replaces(match.record) and match.continues:
             supersede(self.store, self.session, match)
 
     def keep(

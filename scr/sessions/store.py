@@ -10,12 +10,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from scr.config import Settings
 from scr.images import Images
 from scr.pages.eviction import Clock, EvictionOrder
 from scr.pages.ledger import NO_PAGES, PageLedger, Pages
 from scr.receipt import Receipt
 from scr.records.record import Record, Snapshot, WindowPages
+from scr.sessions.anchors import AnchorRing
 from scr.sessions.lineage import Lineage
 from scr.sessions.registry import Session, SessionRegistry
 from scr.sessions.tiers import Tiers
@@ -55,7 +58,7 @@ class SessionStore:
         self.sessions = SessionRegistry(settings, self.clock) if sessions is None else sessions
         self.sessions.closing.append(self._forget_all)
         least = math.ceil(_EVICTED_AT_ONCE / page_size)
-        self.pages = EvictionOrder(pages, self.clock, self._pages_evicted, least)
+        self.pages = EvictionOrder(pages, self.clock, self.shortened, least)
         nothing = PageLedger(0, lambda _: None)
         self.states = EvictionOrder(states or nothing, self.clock, self._state_evicted)
         sliding: EvictionOrder[WindowPages] = EvictionOrder(
@@ -68,6 +71,7 @@ class SessionStore:
         }
         self.tiers = Tiers(self.clock, orders)
         self.windows = WindowStore(sliding, page_size, self.tiers.drop)
+        self.anchors = AnchorRing()
         self.approximate: dict[Record, Session] = {}  # What a refresh could heal, oldest first.
         self.tokens = 0  # Of all records.
         self.hybrid = states is not None
@@ -105,15 +109,16 @@ class SessionStore:
         record.windows = self.windows.share(remains.windows, length)
         self.pages.add(record, spare=remains.spare)
 
-        self._forget_covered(session, record, appends_to)
-        session.records.add(record)
-        session.version += 1
-        self._owners[record] = session
-        self.tokens += record.length
-        if record.exact_len < record.length:
-            self.approximate[record] = session
-        self.sessions.touch(session)
-        self._cut_to_last_state(record)
+        with self.tiers.writing_through(record):
+            self._forget_covered(session, record, appends_to)
+            session.records.add(record)
+            session.version += 1
+            self._owners[record] = session
+            self.tokens += record.length
+            if record.exact_len < record.length:
+                self.approximate[record] = session
+            self.sessions.touch(session)
+            self._cut_to_last_state(record)
         return record
 
     def trim(self) -> None:
@@ -124,13 +129,41 @@ class SessionStore:
             self._owners[record].records.note_loss(record)
             self.forget(record)
 
+    def begin_at(self, record: Record, base: int, pages: Pages) -> None:
+        """Give the record pinned pages from `base` on, which the tree has let go of."""
+        own = record.pages
+        self.pages.ledger.pin(own)
+        self.tiers.drop(record)
+        record.base, record.pages = base, np.concatenate([pages, own])
+        self.pages.add(record, spare=record.superseded)
+        self.pages.ledger.unpin(own)
+        self.changed(record)
+
+    def changed(self, record: Record) -> None:
+        """Have all plans that were made from the record's session made again."""
+        self._owners[record].version += 1
+
+    def shortened(self, record: Record) -> None:
+        """Drop what is of no use without the pages that the record has lost."""
+        if record not in self._owners:
+            return
+        self.changed(record)
+        for snapshot in [s for s in record.snapshots if s.position > record.held]:
+            self._unlist(record, snapshot)
+        self.windows.shorten(record, record.held)
+        self._cut_to_last_state(record)
+
     def heal(self, record: Record, end: int) -> None:
         """Let the tree take over the record's first `end` tokens, a whole number of pages."""
         taken = max(end - record.base, 0) // self._page_size
+        self.tiers.drop_copy(record)
         self.pages.keep_only(record, taken, len(record.pages))
         record.moves[:end] = record.ages[:end] = 0
+        record.anchors = tuple(
+            each._replace(serials=each.serials.clip(end, record.length)) for each in record.anchors
+        )
         record.base, record.exact_len = max(record.base, end), max(record.exact_len, end)
-        self._owners[record].version += 1
+        self.changed(record)
 
     def healed(self, record: Record, end: int) -> None:
         """Replace the record by its first `end` tokens, which the tree now has exactly."""
@@ -148,18 +181,11 @@ class SessionStore:
         while prefix := session.records.prefix_of(new.text):
             self.forget(prefix)
 
-    def _pages_evicted(self, record: Record) -> None:
-        self._owners[record].version += 1
-        for snapshot in [s for s in record.snapshots if s.position > record.held]:
-            self._unlist(record, snapshot)
-        self.windows.shorten(record, record.held)
-        self._cut_to_last_state(record)
-
     def _state_evicted(self, snapshot: Snapshot) -> None:
         if snapshot.held:
             return
         for record in list(snapshot.records):
-            self._owners[record].version += 1
+            self.changed(record)
             self._unlist(record, snapshot)
             self._cut_to_last_state(record)
         self.tiers.drop(snapshot)

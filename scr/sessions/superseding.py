@@ -13,7 +13,7 @@ _REPLACED_TOKENS = 16  # So many tokens at the first change identify the text th
 def supersede(store: SessionStore, session: Session, match: Match) -> None:
     """Mark the match's record as spare, now that the prompt which continues it is computed."""
     old = match.record
-    if old not in session.records or match.common == old.length:
+    if match.common == old.length:
         return
     if old.exact_len == old.length and not len(old.pages):
         return

@@ -1,6 +1,7 @@
 """Track where records, snapshots and window pages are: on the device, on the host, or both."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from scr.pages.eviction import Clock, EvictionOrder, Holder
@@ -18,10 +19,18 @@ class Tiers:
         self._clock, self._device = clock, orders
         self._host: dict[type, Parking[Any]] = {}
 
-    def add_host(self, order: EvictionOrder[Any], ledger: PageLedger, mover: Mover) -> Parking[Any]:
+    def add_host(
+        self,
+        order: EvictionOrder[Any],
+        ledger: PageLedger,
+        mover: Mover,
+        writes_through: bool = False,
+    ) -> Parking[Any]:
         """Give the pool that `order` evicts from a tier in host memory."""
         (kind,) = (kind for kind, own in self._device.items() if own is order)
-        self._host[kind] = parking = Parking(order, ledger, mover, self._clock, order.shrunk)
+        self._host[kind] = parking = Parking(
+            order, ledger, mover, self._clock, order.shrunk, writes_through
+        )
         order.evicting = parking.park
         return parking
 
@@ -31,6 +40,19 @@ class Tiers:
     def restore(self, resident: Resident) -> bool:
         """Bring all of it to the device, and return whether there was room."""
         return resident.parked is None or self._host[type(resident)].restore(resident)
+
+    @contextmanager
+    def writing_through(self, record: Record) -> Iterator[None]:
+        """Park a new record afterwards, where that is done early. Only its new pages are copied."""
+        entries = self._host.get(Record)
+        if entries is None or not entries.writes_through:
+            yield
+            return
+        with entries.keeping_copies(record.pages):
+            yield
+            residents: list[Resident] = [record, *record.snapshots[-2:], *record.windows]
+            for resident in residents:
+                self._host[type(resident)].park(resident)
 
     def used(self, resident: Resident) -> None:
         for order, holder in self._places(resident):
@@ -48,6 +70,9 @@ class Tiers:
     def drop(self, resident: Resident) -> None:
         """Free its pages in both tiers."""
         self._device[type(resident)].drop(resident)
+        self.drop_copy(resident)
+
+    def drop_copy(self, resident: Resident) -> None:
         if resident.parked:
             self._host[type(resident)].drop(resident)
 

@@ -9,12 +9,15 @@ from scr.config import InvalidInputError, Settings
 from scr.pages.ledger import PageLedger, Pages
 from scr.planning.select import Choice
 from scr.records.record import Record
+from scr.sessions.handover import Handover
 from scr.sessions.lease import Lease
 from scr.sessions.registry import Session, SessionRegistry
+from scr.sessions.request import SessionRequest
 from scr.sessions.store import SessionStore
 from scr.simulation.prefixes import Prefixes
 from scr.simulation.serving import Request
 from scr.simulation.tree import Node, Tree
+from scr.spans import NOWHERE
 
 
 class _Uncounted(PageLedger):
@@ -43,6 +46,11 @@ class PaperMemory:
     def __init__(self, store: SessionStore, records: int = 32) -> None:
         self.store, self._max_records = store, records
 
+    def make_room(self, *_: object) -> None:
+        """Do nothing, since there is no pool."""
+
+    make_room_for_move = make_room
+
     def adopt(self, lease: Lease, count: int) -> Pages:
         return np.broadcast_to(np.int64(0), len(lease.borrowed) + count)  # It takes no memory.
 
@@ -66,9 +74,6 @@ class Boundless(PaperMemory):
     def in_tree(self, request: Request, record: Record) -> int:
         return record.base
 
-    def make_room(self, request: Request, start: int, choice: Choice | None = None) -> bool:
-        return True
-
     def insert(self, request: Request, end: int) -> None:
         self._tree.insert(request.key, request.tokens[:end])
 
@@ -91,17 +96,33 @@ class Pooled:
     def in_tree(self, request: Request, record: Record) -> int:
         return self._tree.path(request.key.salt, record.tokens[: record.base])[1]
 
-    def make_room(self, request: Request, start: int, choice: Choice | None = None) -> bool:
-        needed, locked = len(request.tokens) - start, set(self._prefix)
-        if choice and choice.match:
-            record, spans = choice.match.record, choice.plan.spans
-            end = min(max(s.source_end * (s.source < record.base) for s in spans), record.base)
-            locked.update(self._tree.path(request.key.salt, record.tokens[:end])[0])
-            held = self._ledger.pinned + sum(len(node.tokens) for node in locked)
-            if needed + held >= self._size:
-                return False
+    def make_room(self, request: Request, start: int) -> None:
+        self._evict(len(request.tokens) - start, set(self._prefix))
+
+    def make_room_for_move(
+        self, request: Request, own: SessionRequest, choice: Choice, lease: Lease
+    ) -> None:
+        assert choice.match is not None
+        record, spans = choice.match.record, choice.plan.spans
+        needed = len(request.tokens) - lease.borrowed_end
+        end = min(max(s.source_end * (s.source < record.base) for s in spans), record.base)
+        sources = self._tree.path(request.key.salt, record.tokens[:end])[0]
+        locked = {*self._prefix, *sources}
+        short = needed + self._ledger.pinned + sum(len(node.tokens) for node in locked) - self._size
+        if dispensable := own.can_dispense_with(choice.match):
+            before = self.store.sessions.first_active_use() if short <= 0 else 0
+            short = self._evict(needed, locked, before)
+        if short > 0:
+            handover = Handover(own, record, lease, spans, NOWHERE if dispensable else short)
+            handover.commit()
+            handover.free_before(spans, NOWHERE)
+            handover.finish()
+            lease.release_sources()
+            locked = set(self._prefix)
+            for node in reversed(sources):
+                if self._lack(needed) > 0 and not node.children and node not in locked:
+                    self._tree.evict(node)
         self._evict(needed, locked)
-        return True
 
     def insert(self, request: Request, end: int) -> None:
         self._tree.insert(request.key.salt, request.prompt[:end])  # A reply is a leaf of its own.
@@ -113,15 +134,16 @@ class Pooled:
     def finish(self, request: Request, end: int, session: Session) -> None:
         self._tree.match(request.key.salt, request.tokens[:end])  # That part outlasts the record.
 
-    def _evict(self, needed: int, locked: set[Node]) -> None:
-        def short(before: float) -> int:
-            """Evict the records that were last used `before`, and return what is still lacking."""
-            lack = needed + self._tree.size + self._ledger.idle + self._ledger.pinned - self._size
-            return lack - self.store.pages.evict(lack, before=before)
+    def _lack(self, needed: int) -> int:
+        return needed + self._tree.size + self._ledger.idle + self._ledger.pinned - self._size
 
+    def _evict(self, needed: int, locked: set[Node], before: float = math.inf) -> int:
+        """Evict the spare and what was last used `before`, and return what is still lacking."""
         with closing(self._tree.oldest_leaves(locked)) as leaves:
             for leaf in leaves:
-                if short(leaf.used_at) <= 0:
-                    return
+                self.store.pages.evict(self._lack(needed), before=min(leaf.used_at, before))
+                if self._lack(needed) <= 0 or leaf.used_at >= before:
+                    break
                 self._tree.evict(leaf)
-        short(math.inf)
+        self.store.pages.evict(self._lack(needed), before=before)
+        return self._lack(needed)

@@ -1,12 +1,13 @@
 """Serve requests with the server's sessions and planner, but no model."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Protocol
 
 import numpy as np
 
 from scr.config import Settings
+from scr.flops import FlopModel
 from scr.images import Images
 from scr.naming.template import Template
 from scr.pages.ledger import Pages
@@ -16,6 +17,7 @@ from scr.receipt import Receipt
 from scr.records.match import Match
 from scr.records.record import Record, Snapshot
 from scr.report import Reason, Report, State
+from scr.sessions.anchors import Anchoring
 from scr.sessions.lease import Lease
 from scr.sessions.lineage import Lineage
 from scr.sessions.registry import Session, SessionKey
@@ -52,8 +54,13 @@ class Memory(Protocol):
     def in_tree(self, request: Request, record: Record) -> int:
         """Return how much of the record's exact part the tree still has."""
 
-    def make_room(self, request: Request, start: int, choice: Choice | None = None) -> bool:
-        """Evict for the tokens from `start` on. Return whether they fit beside the sources."""
+    def make_room(self, request: Request, start: int) -> None:
+        """Evict for the tokens from `start` on."""
+
+    def make_room_for_move(
+        self, request: Request, own: SessionRequest, choice: Choice, lease: Lease
+    ) -> None:
+        """Evict for a second copy of the spans, or else have their sources make way."""
 
     def insert(self, request: Request, end: int) -> None:
         """Give the tree the request's first `end` tokens."""
@@ -73,6 +80,7 @@ class Admitted:
     choice: Choice
     lease: Lease | None
     report: Report
+    anchoring: Anchoring | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,6 +90,7 @@ class Simulation:
     memory: Memory
     max_moves: int
     template: Template = field(default_factory=Template)
+    flops: FlopModel | None = None
 
     def serve(self, request: Request) -> tuple[Report, Match | None]:
         if request.plain is not None:
@@ -103,9 +112,18 @@ class Simulation:
         if not request.exact:
             bounds = partial(self._bounds, request, prefix_len)
             choice = own.plan(request.prompt, prefix_len, bounds)
-        choice, lease = self._pin(request, choice, prefix_len)
+        lease = anchoring = None
+        if choice.match and choice.plan.spans:
+            store, match = self.memory.store, choice.match
+            lease = Lease.take(store.pages.ledger, match, choice.plan, prefix_len)
+            anchoring = Anchoring(store.anchors, match, choice.plan.spans, self.max_moves)
+            anchoring.release()
+            self.memory.make_room_for_move(request, own, choice, lease)
+        else:
+            self.memory.make_room(request, prefix_len)
         own.prefilled(choice.match)
-        return Admitted(own, choice, lease, choice.plan.report(request.prompt_len, prefix_len))
+        report = choice.plan.report(request.prompt_len, prefix_len)
+        return Admitted(own, choice, lease, report, anchoring)
 
     def keep(self, request: Request, admitted: Admitted) -> None:
         memory, store, length = self.memory, self.memory.store, len(request.tokens)
@@ -116,7 +134,7 @@ class Simulation:
         if lease and match:
             lease.release_sources()
             remains.pages = memory.adopt(lease, length - max(exact_end, lease.borrowed_end))
-            lineage = Lineage(match, plan, admitted.report.prefix_tokens)
+            lineage = Lineage(match, plan, admitted.report.prefix_tokens, admitted.anchoring)
         admitted.own.keep(request.tokens, request.prompt_len, remains, match, lineage)
         store.pages.ledger.unpin(remains.pages)
         store.trim()
@@ -125,22 +143,9 @@ class Simulation:
     def _bounds(self, request: Request, prefix_len: int, match: Match) -> Bounds:
         length, in_tree = request.prompt_len, self.memory.in_tree(request, match.record)
         limit = length - 1 if request.limit is None else request.limit
-        return Bounds(length, prefix_len, limit, in_tree, self.max_moves, self.memory.store.hybrid)
-
-    def _pin(
-        self, request: Request, choice: Choice, prefix_len: int
-    ) -> tuple[Choice, Lease | None]:
-        """Pin the sources and make room beside them, or else go on without spans."""
-        if choice.match and choice.plan.spans:
-            lease = Lease.take(
-                self.memory.store.pages.ledger, choice.match, choice.plan, prefix_len
-            )
-            if self.memory.make_room(request, lease.borrowed_end, choice):
-                return choice, lease
-            lease.release()
-            choice = Choice(Plan(reason=Reason.ALLOCATION_FAILED), choice.match)
-        self.memory.make_room(request, prefix_len)
-        return choice, None
+        store = self.memory.store
+        bounds = Bounds(length, prefix_len, limit, in_tree, self.max_moves, store.hybrid)
+        return replace(bounds, oldest_anchor=store.anchors.oldest, flops=self.flops)
 
     def _snapshots(self, request: Request, choice: Choice) -> list[Snapshot]:
         if not self.memory.store.hybrid:

@@ -2,23 +2,19 @@
 
 from collections.abc import Callable
 
-from scr.planning.select import Choice
 from scr.records.record import Record
 from scr.sessions.store import SessionStore
 from scr.simulation.memory import PaperMemory
 from scr.simulation.serving import Request
-from scr.spans import spans_within, total_length
 
 
 class Shadow(PaperMemory):
     """It serves one request. The real tree has the session's text whole, and evicts it for real."""
 
-    def __init__(
-        self, store: SessionStore, prefix_len: int, pool_tokens: int, find: Callable[[Record], int]
-    ) -> None:
+    def __init__(self, store: SessionStore, prefix_len: int, find: Callable[[Record], int]) -> None:
         """The tree has served `prefix_len`. `find` returns how much it has of a record's text."""
         super().__init__(store)
-        self._prefix_len, self._pool_tokens, self._find = prefix_len, pool_tokens, find
+        self._prefix_len, self._find = prefix_len, find
 
     def match(self, request: Request) -> int:
         """With reuse, the tree would lack the text whose entries are private."""
@@ -40,10 +36,6 @@ class Shadow(PaperMemory):
             return record.base
         self.store.pages.keep_only(record, 0, max(held - record.base, 0))
         return min(held, record.base)
-
-    def make_room(self, request: Request, start: int, choice: Choice | None = None) -> bool:
-        copied = spans_within(choice.plan.spans, start, request.prompt_len) if choice else []
-        return request.prompt_len + total_length(copied) < self._pool_tokens
 
     def insert(self, request: Request, end: int) -> None:
         """Do nothing, since the real request has entered the real tree."""

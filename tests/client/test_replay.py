@@ -103,7 +103,7 @@ def live_allocations():
 
 def test_only_live_sessions_are_kept():
     entries = (Entry(1, {"messages": b["messages"]}, None) for n in range(60) for b in chat(f"{n}"))
-    analysis = Analysis(Renderer(DEFAULT_MODEL), Settings(max_sessions=3), 16)
+    analysis = Analysis(Renderer(DEFAULT_MODEL), Settings(max_sessions=3), 16, 0)
     turns, held = analysis.outcomes(entries, Notes()), []
     tracemalloc.start()
     for _ in turns:

@@ -8,7 +8,16 @@ from dataclasses import replace
 import pytest
 import torch
 
-from scr_kernels import Anchor, KVLayers, Moves, Rope, TorchRelocator, TritonRelocator, overlap, relocate
+from scr_kernels import (
+    Anchor,
+    KVLayers,
+    Moves,
+    Rope,
+    TorchRelocator,
+    TritonRelocator,
+    overlap,
+    relocate,
+)
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 DTYPES = [torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn]

@@ -6,6 +6,7 @@ from sglang.srt.mem_cache.registry import create_unified_radix_cache
 
 from scr.audit.queue import AuditQueue
 from scr.config import Settings
+from scr.flops import FlopModel
 from scr.identity.inference import Inference
 from scr.naming.template import Template
 from scr.sessions.stock import StockCache
@@ -20,6 +21,7 @@ from scr_sglang.memory.rows import SessionRows
 from scr_sglang.memory.states import States
 from scr_sglang.memory.windows import Windows
 from scr_sglang.metrics import Observer
+from scr_sglang.ticket import TicketClock
 
 C = TypeVar("C", bound=Component[Any])
 
@@ -39,6 +41,7 @@ class ScrCache(SessionRows):
     capabilities: Capabilities
     template: Template
     stock: StockCache
+    flops: FlopModel | None = None
 
     def __init__(self, params: Any) -> None:
         allocator, rows = params.token_to_kv_pool_allocator, params.req_to_token_pool
@@ -63,6 +66,7 @@ class ScrCache(SessionRows):
         self.shadow_store = paper_store(self.settings, store.hybrid, store.sessions)
         self.audits = AuditQueue(self.settings.audit)
         self.inference = Inference(store.sessions)
+        self.ticket_clock = TicketClock()
         self.observer = Observer(self.usage)
         super().__init__(params)
 

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar, cast
+
+from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
 
 from scr.pages.eviction import EvictionOrder
 from scr.planning.plan import Bounds
 from scr.records.match import Match
+from scr.records.record import Record
+from scr.sessions.anchors import Move
 from scr.sessions.registry import SessionKey
 from scr.sessions.request import SessionRequest
 from scr.sessions.stock import StateRule
@@ -28,6 +32,7 @@ if TYPE_CHECKING:
     from scr_sglang.sglang_types import RadixCache
 
 H = TypeVar("H", bound=Hold)
+Taken = tuple[int, int, "torch.Tensor"]  # Where a node began and ended, and its slots.
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +42,11 @@ class Chunk:
     reservation: Reservation
     spans: Sequence[Span]  # Those of its plan that lie in this chunk.
     targets: Sequence[torch.Tensor]  # Their slots.
+
+    def moves(self, spans: Iterable[Span]) -> list[Move]:
+        """Return how these parts of its spans rotate."""
+        anchoring = self.reservation.anchoring
+        return [move for span in spans for move in anchoring.moves(span)] if anchoring else []
 
 
 class Tier(Protocol):
@@ -103,6 +113,16 @@ class Component(ABC, Generic[H]):
         """Prepare any request, with a session or not, for its row to enter the tree."""
         return
 
+    def in_node(self, node: Node) -> torch.Tensor | None:
+        """Return the slots that one of the tree's nodes has in this pool."""
+        core = self.tree.tree_core
+        slots: torch.Tensor | None = core.get_component_device_value(node, ComponentType(self.kind))
+        return slots
+
+    @abstractmethod
+    def take(self, record: Record, nodes: Sequence[Taken], end: int) -> None:
+        """Give the record the slots of nodes that have left the tree. Free those from `end` on."""
+
     # Eviction and accounting.
 
     @abstractmethod
@@ -120,6 +140,11 @@ class Component(ABC, Generic[H]):
     @property
     def idle(self) -> int:
         return self.table.ledger.idle * self.unit
+
+    @property
+    def evictable(self) -> int:
+        """Return what SGLang may count on for the batch that it is filling."""
+        return self.idle
 
     @property
     def pinned(self) -> int:

@@ -20,12 +20,14 @@ from scr.pages.ledger import Pages
 from scr.planning.plan import Bounds
 from scr.records.match import Match
 from scr.records.record import Record
+from scr.sessions.anchors import Anchoring
+from scr.sessions.handover import Handover
 from scr.sessions.lease import Lease
 from scr.sessions.registry import SessionKey
 from scr.sessions.request import SessionRequest
 from scr.sessions.store import Remains
 from scr.spans import Span
-from scr_sglang.memory.component import Chunk, Component
+from scr_sglang.memory.component import Chunk, Component, Taken
 from scr_sglang.memory.transfers import Transfers
 from scr_sglang.memory.tree import find_anywhere, find_entries, load, lookahead
 from scr_sglang.request.reservation import Hold, Reservation
@@ -35,6 +37,15 @@ from scr_sglang.sglang_types import Node, PoolKind, Req
 class Entries(Component["EntryHold"]):
     kind = PoolKind.ENTRIES
 
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        # While a batch is filled: the slots that its moves in place will free for it.
+        self.lent: dict[EntryHold, int] = {}
+
+    @property
+    def evictable(self) -> int:
+        return self.idle + sum(self.lent.values())
+
     def supply(self, bounds: Bounds, match: Match, owner: SessionKey) -> Bounds:
         record = match.record
         expected = min(min(match.common, bounds.limit) - lookahead(self.tree), record.base)
@@ -43,7 +54,8 @@ class Entries(Component["EntryHold"]):
             tree_len, _ = find_anywhere(self.tree, record, owner)
         else:  # The request's own look-up tells as much as matters.
             tree_len = record.base if whole else bounds.prefix_len
-        return dataclasses.replace(bounds, tree_len=tree_len)
+        oldest = self.store.anchors.oldest if record.anchors else 0
+        return dataclasses.replace(bounds, tree_len=tree_len, oldest_anchor=oldest)
 
     def hold(self, reservation: Reservation, request: SessionRequest) -> "EntryHold":
         return EntryHold(self, reservation, request)
@@ -57,8 +69,8 @@ class Entries(Component["EntryHold"]):
                 self.kind,
                 [slots for hold, span in spans for slots in hold.sources(span)],
                 [slots for chunk in chunks for slots in chunk.targets],
-                [span.length for _, span in spans],
-                [hold.match.rotation(span) for hold, span in spans],
+                [move for chunk in chunks for move in chunk.moves(chunk.spans)],
+                overlaps=any(hold.handover for hold, _ in spans),
             )
 
     def adopt(self, req: Req, end: int) -> Pages:
@@ -68,6 +80,11 @@ class Entries(Component["EntryHold"]):
         pages = self.table.adopt(row[kv.cache_protected_len : end])
         kv.cache_protected_len += len(pages) * self.unit
         return pages
+
+    def take(self, record: Record, nodes: Sequence[Taken], end: int) -> None:
+        start, pages = nodes[0][0], self.table.adopt(torch.cat([slots for *_, slots in nodes]))
+        self.store.begin_at(record, start, pages[: (end - start) // self.unit])
+        self.table.ledger.unpin(pages)
 
     def tree_size(self) -> int:
         core = self.tree.tree_core
@@ -84,6 +101,8 @@ class EntryHold(Hold):
     """It pins the source record's pages by a lease, and locks its part in the tree."""
 
     match: Match  # From `pin` on.
+    handover: Handover | None = None  # If it moves in place.
+    _slots: torch.Tensor | None = None  # Then: of all the record's pages, since it frees them.
 
     def __init__(self, pool: Entries, reservation: Reservation, request: SessionRequest) -> None:
         super().__init__(reservation, request)
@@ -120,19 +139,60 @@ class EntryHold(Hold):
             self.req.prefix_len = self.req.kv.cache_protected_len = self.reservation.prefix_len
             self.req.last_node = self._last_node
 
+    def chunk_admitted(self) -> None:
+        reservation, ring = self.reservation, self._pool.store.anchors
+        if reservation.spliced and reservation.anchoring is None:
+            spans = reservation.plan.spans
+            reservation.anchoring = Anchoring(ring, self.match, spans, reservation.max_moves)
+            if self.handover and reservation.lease:
+                self._slots = self._pool.table.slots(reservation.lease.record_pages)
+                self.handover.commit()
+
+    def go_in_place(self, most: int) -> int:
+        """Have the record give up sources if the request is admitted. Return how many slots."""
+        lease, spans = self.reservation.lease, self.reservation.plan.spans
+        assert lease is not None
+        self.handover = Handover(self.request, self.match.record, lease, spans, most)
+        return self.lend()
+
+    def lend(self) -> int:
+        """Let the batch count on the sources that are still to be freed, and return how many."""
+        if self.handover is None:
+            return 0
+        credit = self.handover.credit(self.reservation.plan.spans, self.req.prefix_len)
+        self._pool.lent[self] = credit
+        return credit
+
+    def stop_lending(self) -> None:
+        self._pool.lent.pop(self, None)
+
+    def free_sources(self) -> None:
+        """Free the sources that no later chunk reads, as this one's slots are about to be taken."""
+        self.stop_lending()
+        if self.handover:
+            self.handover.free_before(self.reservation.plan.spans, self.req.extend_end)
+
     def sources(self, span: Span) -> Iterator[torch.Tensor]:
         """Yield the slots from which the span is copied: the tree's, and then the record's."""
         base, size, lease = self.match.record.base, self._pool.unit, self.reservation.lease
         if span.source < base:
             assert self._in_tree is not None
             yield self._in_tree[1][span.source : min(span.source_end, base)]
-        if span.source_end > base:
+        start, end = max(span.source - base, 0), span.source_end - base
+        if end > 0 and self._slots is not None:
+            yield self._slots[start:end]
+        elif end > 0:
             assert lease is not None
-            start, end = max(span.source - base, 0), span.source_end - base
             slots = self._pool.table.slots(lease.record_pages[start // size : -(-end // size)])
             yield slots[start % size :][: end - start]
 
     def unpin(self) -> None:
+        self.stop_lending()
+        if self.handover and self._slots is not None:
+            self.handover.finish()
+        self.handover = self._slots = None
+        if self.reservation.anchoring:
+            self.reservation.anchoring.release()
         if self.reservation.lease:
             self.reservation.lease.release_sources()
         if self._in_tree is not None:

@@ -130,4 +130,4 @@ class SharedEviction(RadixCache):
         return result
 
     def _idle(self, kind: PoolKind) -> int:
-        return sum(pool.idle for pool in self.pools if pool.kind == kind)
+        return sum(pool.evictable for pool in self.pools if pool.kind == kind)

@@ -1,6 +1,7 @@
 """Give a pool a tier in HiCache's host memory, where sessions park in slots of their own.
 
-Every copy is waited for, so all ranks agree on when it is done, and none outlives its slots.
+Like the tree's nodes, records are written through as soon as they are kept, beside the forward
+passes. A pass waits for a copy only if it needs the slots before the copy has finished.
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ from sglang.srt.mem_cache.unified_cache.components import CacheTransferPhase
 
 from scr.pages.host import Parking
 from scr.pages.ledger import Pages
+from scr_sglang.memory.flights import Flights, run_after
 from scr_sglang.memory.pages import PageTable
 from scr_sglang.sglang_types import PoolKind
 
@@ -35,7 +37,12 @@ class HostTier:
         self._pool, self._tree, self._name = pool, pool.tree, _NAMES[pool.kind]
         self._memory = pool.tree.host_pool_group.get_pool(self._name)
         self.table = PageTable(self._memory, pool.unit, self._memory.free)
-        self.parking: Parking[Any] = pool.store.tiers.add_host(pool.order, self.table.ledger, self)
+        self.parking: Parking[Any] = pool.store.tiers.add_host(
+            pool.order, self.table.ledger, self, writes_through=not pool.tree.is_write_back
+        )
+        self._reading = Flights(pool.table.ledger.capacity)
+        self._on_host = Flights(self.table.ledger.capacity)
+        pool.table.freeing, self.table.freeing = self._leaving_device, self._leaving_host
         self._arrivals: deque[tuple[int, int]] = deque()  # Of the tree's nodes: when, how much.
         self._arrived = 0
 
@@ -54,8 +61,10 @@ class HostTier:
         engine, operation = controller.l2_transfer_engine, self._operation(slots, pages)
         engine.device_to_host_stream.wait_stream(controller.write_fence_stream)
         transfers = controller._l2_transfers(*controller._move_write_operation(operation))
-        engine.submit_device_to_host(transfers).finish_event.synchronize()
-        return self.table.adopt(slots)
+        event, new = engine.submit_device_to_host(transfers).finish_event, self.table.adopt(slots)
+        self._reading.add(pages, event)
+        self._on_host.add(new, event)
+        return new
 
     def to_device(self, pages: Pages) -> Pages | None:
         if (slots := self._pool.allocate(len(pages))) is None:
@@ -64,10 +73,12 @@ class HostTier:
         engine = controller.l2_transfer_engine
         operation = self._operation(self.table.slots(pages), new)
         engine.host_to_device_stream.wait_stream(controller.load_fence_stream)
-        engine.submit_host_to_device(
+        event = engine.submit_host_to_device(
             controller._l2_load_transfers(*controller._move_op_indices(operation)),
             transfer_layer_id_max=controller.transfer_layer_id_max,
-        ).finish_event.synchronize()
+        ).finish_event
+        run_after(controller, event)
+        self._on_host.add(pages, event)
         return new
 
     def evict(self, amount: int, before: float = float("inf")) -> int:
@@ -94,6 +105,16 @@ class HostTier:
         while len(self._arrivals) > 1 and self._arrived - self._arrivals[0][1] >= share:
             self._arrived -= self._arrivals.popleft()[1]
         return self._arrivals[0][0] if self._arrivals else 0
+
+    def _leaving_device(self, pages: Pages) -> None:
+        for event in self._reading.pending(pages):
+            run_after(self._tree.cache_controller, event)
+
+    def _leaving_host(self, pages: Pages) -> None:
+        """Other copies follow in order. But a storage backend writes from a thread of its own."""
+        if self._tree.enable_storage:
+            for event in self._on_host.pending(pages):
+                event.synchronize()
 
     def _operation(self, host: torch.Tensor, pages: Pages) -> Any:
         """Return the copy, with all that shares the pool's slot numbers, such as a draft's."""

@@ -24,7 +24,8 @@ class PageTable:
         self, allocator: Any, page_size: int, free: Callable[[torch.Tensor], None]
     ) -> None:
         self.page_size, self.allocator = page_size, allocator
-        self.ledger = PageLedger(allocator.size // page_size, lambda pages: free(self.slots(pages)))
+        self.freeing: Callable[[Pages], None] | None = None  # It hears of pages before they go.
+        self.ledger = PageLedger(allocator.size // page_size, partial(self._free, free))
         self._first_slots = torch.zeros(
             self.ledger.capacity, dtype=torch.int64, device=allocator.device
         )
@@ -40,6 +41,11 @@ class PageTable:
     def slots(self, pages: Pages) -> torch.Tensor:
         first_slots = self._first_slots[upload(pages, self._first_slots.device)]
         return (first_slots[:, None] + self._offsets).flatten()
+
+    def _free(self, free: Callable[[torch.Tensor], None], pages: Pages) -> None:
+        if self.freeing is not None:
+            self.freeing(pages)
+        free(self.slots(pages))
 
 
 def entry_tables(allocator: Any) -> tuple[PageTable, PageTable | None]:

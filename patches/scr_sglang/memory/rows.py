@@ -9,15 +9,15 @@ from scr.report import Reason, Report
 from scr.sessions.registry import Session
 from scr.sessions.store import SessionStore
 from scr_sglang.memory.entries import Entries
-from scr_sglang.memory.eviction import SharedEviction
 from scr_sglang.memory.keeping import keep_prompt, keep_row
+from scr_sglang.memory.taking import TreeTaking
 from scr_sglang.memory.tree import lookahead
 from scr_sglang.request.reservation import Reservation
 from scr_sglang.request.state import reservation_of, state_of, tokens_of
 from scr_sglang.sglang_types import Req, Row
 
 
-class SessionRows(SharedEviction):
+class SessionRows(TreeTaking):
     """SGLang releases a row in four calls, and the record is made in the third.
 
     They are `claim_kv_row`, perhaps `checkpoint`, `free_kv_row` and `on_release`.

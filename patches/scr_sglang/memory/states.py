@@ -6,6 +6,7 @@ away as soon as the batch that reads it has been prepared.
 
 from __future__ import annotations
 
+import bisect
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -25,7 +26,7 @@ from scr.sessions.registry import SessionKey
 from scr.sessions.request import SessionRequest
 from scr.sessions.stock import StateRule
 from scr.sessions.store import Remains, SessionStore
-from scr_sglang.memory.component import Chunk, Component
+from scr_sglang.memory.component import Chunk, Component, Taken
 from scr_sglang.memory.pages import PageTable
 from scr_sglang.memory.stock_states import StockStates
 from scr_sglang.memory.transfers import Transfers
@@ -102,6 +103,15 @@ class States(Component["StateHold"]):
             # would file its state under the key rounded down.
             req.kv.mamba_last_track_seqlen = req.kv.mamba_prev_track_seqlen = None
 
+    def take(self, record: Record, nodes: Sequence[Taken], end: int) -> None:
+        for _, position, slot in nodes:
+            snapshot = self.add("checkpoint", position, slot, 0, extra=False)
+            if position <= end:
+                snapshot.records.append(record)
+                bisect.insort(record.snapshots, snapshot, key=lambda each: each.position)
+            else:
+                self.store.tiers.drop(snapshot)
+
     def tree_size(self) -> int:
         core = self.tree.tree_core
         return int(core.mamba_evictable_size() + core.mamba_protected_size())
@@ -137,12 +147,9 @@ class States(Component["StateHold"]):
             node.path_end: node.node_id
             for node in path[-_NODES_SEARCHED:]
             if 0 < node.path_end <= length
-            if self.state_at(node.node_id) is not None
+            if self.in_node(node.node_id) is not None
             or core.component_has_host_value_only(node.node_id, ComponentType.MAMBA)
         }
-
-    def state_at(self, node: Node) -> Any:
-        return self.tree.tree_core.get_component_device_value(node, ComponentType.MAMBA)
 
     def slot_for(self, *, extra: bool) -> torch.Tensor | None:
         """Return a slot for a snapshot. An `extra` one displaces nothing that stock would hold."""
@@ -280,9 +287,9 @@ class StateHold(Hold):
             ledger.pin(pages := snapshot.pages)
             return pool.table.slots(pages), partial(ledger.unpin, pages)
         node = pool.checkpoints(record, self.request.session.key)[snapshot.position]
-        if pool.state_at(node) is None:
+        if pool.in_node(node) is None:
             load(tree, node)
-        if (slot := pool.state_at(node)) is None:
+        if (slot := pool.in_node(node)) is None:
             return None
         return slot, partial(tree.unlock, tree.lock(node))
 

@@ -5,7 +5,8 @@ from functools import partial
 
 import torch
 
-from scr_kernels import Moves
+from scr.sessions.anchors import Move
+from scr_kernels import Anchor, Moves
 from scr_sglang.capabilities import Relocators
 from scr_sglang.sglang_types import PoolKind
 
@@ -23,12 +24,14 @@ class Transfers:
         kind: PoolKind,
         sources: Sequence[torch.Tensor],
         targets: Sequence[torch.Tensor],
-        lengths: list[int],
-        rotations: list[int],
+        parts: Sequence[Move],
+        overlaps: bool = False,
     ) -> None:
-        """Move a pool's spans before the pass, in one launch. `rotations` are in positions."""
-        slots = [torch.cat(list(parts)).to(torch.int64) for parts in (sources, targets)]
-        moves = Moves(slots[0], slots[1], lengths, rotations)
+        """Move a pool's spans before the pass, all at once."""
+        slots = [torch.cat(list(each)).to(torch.int64) for each in (sources, targets)]
+        lengths, shifts = [part.span.length for part in parts], [part.rotation for part in parts]
+        anchors = [None if part.row is None else Anchor(part.row, part.saves) for part in parts]
+        moves = Moves(slots[0], slots[1], lengths, shifts, anchors, overlaps)
         self.before += [_using(partial(own, moves), slots) for own in self._relocators[kind]]
 
     def afterwards(self, work: Transfer, *slots: torch.Tensor) -> None:

@@ -15,6 +15,7 @@ from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
 from scr.pages.eviction import Clock
 from scr.records.record import Record
 from scr.sessions.registry import SessionKey
+from scr_sglang.memory.flights import run_after
 from scr_sglang.sglang_types import Node
 
 if TYPE_CHECKING:
@@ -70,14 +71,18 @@ def window_nodes(
 
 
 def load(tree: RadixCache, node: Node) -> bool:
-    """Bring the path to `node` back from the host, and wait. It is left unlocked."""
+    """Bring the path to `node` back from the host, ahead of all later passes.
+
+    It stays locked until SGLang has seen the copy finish.
+    """
     controller = tree.cache_controller
     if controller is None or not tree.load_back(node):
         return False
     # SGLang has events for three loads, and takes for granted that the oldest has ended.
     controller.l2_transfer_engine.host_to_device_stream.synchronize()
     tree.ready_to_load_host_cache()
-    tree.loading_check(finish_count=len(controller.ack_load_queue))
+    for ack in controller.ack_load_queue[-1:]:
+        run_after(controller, ack.finish_event)
     return True
 
 

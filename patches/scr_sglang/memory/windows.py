@@ -23,11 +23,12 @@ from scr.planning.plan import Bounds
 from scr.planning.sliding_window import read_by_gaps
 from scr.records.match import Match
 from scr.records.record import Record, WindowPages
+from scr.sessions.anchors import Move
 from scr.sessions.registry import SessionKey
 from scr.sessions.request import SessionRequest
 from scr.sessions.store import Remains
 from scr.spans import Span
-from scr_sglang.memory.component import Chunk, Component
+from scr_sglang.memory.component import Chunk, Component, Taken
 from scr_sglang.memory.pages import upload
 from scr_sglang.memory.transfers import Transfers
 from scr_sglang.memory.tree import lookahead, window_nodes
@@ -79,10 +80,19 @@ class Windows(Component["WindowHold"]):
             hold.open_row()
             if chunk.spans:
                 parts.append(hold.moves(chunk))
-        if spans := [span for _, _, own in parts for span in own]:
+        if moves := [move for _, _, own in parts for move in own]:
             sources, targets, _ = zip(*parts, strict=True)
-            lengths, shifts = [span.length for span in spans], [span.shift for span in spans]
-            transfers.relocate(self.kind, sources, targets, lengths, shifts)
+            transfers.relocate(self.kind, sources, targets, moves)
+
+    def take(self, record: Record, nodes: Sequence[Taken], end: int) -> None:
+        windows: list[WindowPages] = []
+        for start, _, slots in nodes:
+            pages = self.table.adopt(slots)
+            self.store.windows.append(
+                windows, start, pages[: (end - start) // self.unit], extra=False
+            )
+            self.table.ledger.unpin(pages)
+        record.windows = [*windows, *record.windows]
 
     def tree_size(self) -> int:
         core, kind = self.tree.tree_core, ComponentType.SWA
@@ -139,7 +149,7 @@ class WindowHold(Hold):
                 if lacking[start:end].any():
                     lacking[start:end] = False
                     pinned.append(((start, slots), partial(tree.unlock, tree.lock(node))))
-        for window in sorted(record.windows, key=lambda window: window.parked is not None):
+        for window in sorted(record.windows, key=lambda w: w.start + len(w.pages) * unit < w.end):
             if lacking[window.start : window.end].any() and pool.store.tiers.restore(window):
                 needed = np.flatnonzero(lacking[window.start : window.end]) // unit
                 for pages in np.split(needed, np.flatnonzero(np.diff(needed) > 1) + 1):
@@ -172,8 +182,8 @@ class WindowHold(Hold):
             same = min(same, match.record.exact_len)
         self._windows = self._pool.store.windows.inherit(match.record, same)
 
-    def moves(self, chunk: Chunk) -> tuple[torch.Tensor, torch.Tensor, list[Span]]:
-        """Return the sources and targets, and each span cut to as many of them as are its own."""
+    def moves(self, chunk: Chunk) -> tuple[torch.Tensor, torch.Tensor, list[Move]]:
+        """Return the sources, targets and moves of those of the spans' entries that are there."""
         assert self.reservation.match is not None
         pool, record, valid = self._pool, self.reservation.match.record, self._valid
         pieces = pool.pieces(record, self.request.session.key)
@@ -185,12 +195,11 @@ class WindowHold(Hold):
         wanted, spans = [places[span.source : span.source_end] for span in chunk.spans], []
         for span, own in zip(chunk.spans, wanted, strict=True):
             valid[(span.target + np.flatnonzero(own < 0)) // pool.unit] = False
-            if there := int(np.count_nonzero(own >= 0)):
-                spans.append(dataclasses.replace(span, length=there))
+            spans += span.where(own >= 0)
         targets, index = pool.translate(torch.cat(list(chunk.targets))), np.concatenate(wanted)
         found = upload(np.stack([index, np.arange(len(index))])[:, index >= 0], targets.device)
         held = torch.cat([targets[:0], *(slots for _, slots in pieces)])
-        return held[found[0]], targets[found[1]], spans
+        return held[found[0]], targets[found[1]], chunk.moves(spans)
 
     def unpin(self) -> None:
         for _, undo in self._sources:

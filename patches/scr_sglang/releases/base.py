@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from importlib import import_module
 from typing import Any
 
 from scr_sglang.sglang_types import PoolKind
@@ -48,6 +49,11 @@ class Release(ABC):
     @abstractmethod
     def rebind_indices(self, runner: Any, forward_batch: Any) -> dict[str, Any]:
         """Make the batch's cached KV indices follow its sequences, and return those fields."""
+
+    def reply_estimate(self) -> int:
+        """Return for how many of a reply's tokens, at most, admission asks for room."""
+        module = import_module(f"sglang.srt.{self.prefill_adder.rpartition('.')[0]}")
+        return int(module.CLIP_MAX_NEW_TOKENS)
 
     def keeps_unfinished_states(self, component: Any) -> bool:
         """Return whether the tree takes a hybrid's state after each chunk of a prefill."""

@@ -8,6 +8,7 @@ from scr.planning.plan import Plan
 from scr.planning.select import Choice
 from scr.records.match import Match
 from scr.report import Reason
+from scr.sessions.anchors import Anchoring
 from scr.sessions.lease import Lease
 from scr.sessions.lineage import Lineage
 from scr.sessions.request import SessionRequest
@@ -86,6 +87,8 @@ class Reservation:
         self.prefix_len = req.prefix_len  # The tree's.
         self.window = choice.bounds.window if choice.bounds else 0  # Of sliding-window layers.
         self.lease: Lease | None = None  # Once the spans' sources are pinned.
+        self.max_moves = choice.bounds.max_moves if choice.bounds else 0
+        self.anchoring: Anchoring | None = None  # Once its first chunk is in a batch.
         self.prefill_end = 0  # Once the last chunk is in a batch.
         self.holds = {pool.kind: pool.hold(self, request) for pool in pools} if request else {}
 
@@ -99,6 +102,11 @@ class Reservation:
         return self.lease is not None
 
     @property
+    def moves_spans(self) -> bool:
+        """Return whether it has spans after an edit, so that its passes have gaps."""
+        return self.match is not None and self._plan.reuses_after_edit(self.match)
+
+    @property
     def prefilled(self) -> bool:
         return self.prefill_end > 0
 
@@ -106,7 +114,7 @@ class Reservation:
     def lineage(self) -> Lineage | None:
         if self.match is None or not self.spliced:
             return None
-        return Lineage(self.match, self._plan, self.prefix_len)
+        return Lineage(self.match, self._plan, self.prefix_len, self.anchoring)
 
     def pin(self) -> bool:
         """Pin the spans' sources in every pool. After False, the caller must `cancel`."""

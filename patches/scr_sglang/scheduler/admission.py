@@ -12,11 +12,14 @@ from scr_sglang.forward.gap_view import MAX_EXTRA_GAPS
 from scr_sglang.memory.cache import cache_of
 from scr_sglang.request.reservation import Reservation
 from scr_sglang.request.state import RequestState, reservation_of, state_of
-from scr_sglang.scheduler import budget
+from scr_sglang.scheduler import budget, in_place
 from scr_sglang.scheduler.budget import Add
 from scr_sglang.scheduler.reporting import publish
 from scr_sglang.scheduler.reserving import NoRoom, Plain, Reserved, reserve
 from scr_sglang.sglang_types import Adder, Req
+
+_MAX_INDICES = 1 << 24  # Backends keep a table of slots for each gap, as wide as the longest row.
+_ABSORBED_TOKENS = 512
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,9 +51,14 @@ def add_chunked_req(
     state = state_of(req)
     if state is None or (reservation := state.reservation) is None:
         return add()
+    hold = cache_of(adder).entries.hold_in(reservation) if reservation.spliced else None
+    if hold:
+        hold.lend()
     # Out of memory, SGLang still admits a whole chunk, which must then not be a longer one.
     unfinished = budget.charge_gaps(adder, reservation, add, lend=adder.rem_total_tokens > 0)
     if not budget.is_in(adder, req):
+        if hold:
+            hold.stop_lending()
         return unfinished
     _chunk_admitted(adder, state, reservation)
     return None if reservation.prefilled else req
@@ -59,6 +67,7 @@ def add_chunked_req(
 def _admit(adder: Adder, req: Req, add: Add, may_pause: bool) -> Tried | Wait:
     cache, state = cache_of(adder), state_of(req)
     others = list(filter(None, map(reservation_of, adder.can_run_list)))
+    spliced = any(other.moves_spans for other in others)
     if _shuns_gaps(adder, req) and any(other.plan.spans for other in others):
         return Wait()
     if state is None:
@@ -67,13 +76,19 @@ def _admit(adder: Adder, req: Req, add: Add, may_pause: bool) -> Tried | Wait:
     outcome: Reserved | Plain | NoRoom | Tried | Wait
     outcome = reserve(cache, req, state, adder.rem_total_tokens)
     if isinstance(outcome, Reserved):
+        outcome = in_place.if_needed(adder, state, outcome.reservation)
+    if isinstance(outcome, Reserved):
         outcome = _with_spans(adder, state, outcome.reservation, others, add, may_pause)
     if isinstance(outcome, NoRoom):
         # The sources of this batch are free again by the next one, so that wait is short.
         if any(hold.frees_soon for other in others for hold in other.holds.values()):
             return Wait()
+        if outcome.match and (cache.ongoing_write_through or cache.ongoing_load_back):
+            return Wait()  # HiCache locks what it is copying, which may be the sources.
         outcome = Plain(Choice(Plan(reason=Reason.ALLOCATION_FAILED), outcome.match))
     if isinstance(outcome, Plain):
+        if spliced and _is_slowed(adder, len(req.full_untruncated_fill_ids) - req.prefix_len):
+            return Wait()
         reservation = Reservation(req, state.request, outcome.choice, cache.pools)
         if not may_pause:
             reservation.forgo_stops()
@@ -107,8 +122,16 @@ def _with_spans(
 def _suits_the_batch(
     adder: Adder, reservation: Reservation, others: Sequence[Reservation], may_pause: bool
 ) -> bool:
+    gaps = sum(len(each.plan.spans) for each in (*others, reservation))
+    longest = max(
+        len(req.full_untruncated_fill_ids) for req in (*adder.can_run_list, reservation.req)
+    )
+    moving = {other.req for other in others if other.moves_spans}
+    plain = sum(req.extend_end - req.prefix_len for req in adder.can_run_list if req not in moving)
     return (
-        sum(len(each.plan.spans) for each in (*others, reservation)) <= MAX_EXTRA_GAPS
+        gaps <= MAX_EXTRA_GAPS
+        and not (others and gaps * longest > _MAX_INDICES)
+        and not (reservation.moves_spans and _is_slowed(adder, plain))
         and not any(pool.overdrawn() for pool in cache_of(adder).pools)
         and not any(_shuns_gaps(adder, other) for other in adder.can_run_list)
         and (may_pause or budget.ends_in_this_batch(adder, reservation))
@@ -144,6 +167,12 @@ def _chunk_admitted(adder: Adder, state: RequestState, reservation: Reservation)
 def _shuns_gaps(adder: Adder, req: Req) -> bool:
     """A model may build a mask for its images, as Gemma does, that knows nothing of gaps."""
     return req.multimodal_inputs is not None and not cache_of(adder).capabilities.reuses_images
+
+
+def _is_slowed(adder: Adder, tokens: int) -> bool:
+    """Return whether so long a plain prefill should not share latent attention's absorbed path."""
+    flops = cache_of(adder).flops
+    return tokens > _ABSORBED_TOKENS and flops is not None and flops.absorbed_extra > 0
 
 
 def _next_batch(adder: Adder) -> Any:

@@ -44,6 +44,7 @@ def _join_session(cache: ScrCache, req: Req, received: Any, ticket: Ticket) -> R
     sessions, fresh = cache.store.sessions, options.exact and not sample
     forgotten = sessions.nearest(key, prompt) if fresh else []  # Stock would still have these.
     hit = cache.stock.hit(forgotten, 0, len(prompt) - 1)
+    cache.ticket_clock.set(ticket)
     session = sessions.join(key, ticket.issued, fresh=fresh, shadow=ticket.shadow)
     store = cache.shadow_store if session.shadow else cache.store
     settings = options.override(cache.settings)

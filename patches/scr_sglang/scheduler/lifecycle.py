@@ -7,6 +7,7 @@ from typing import Any
 
 from sglang.srt.runtime_context import get_context
 
+from scr.sessions.anchors import AnchorRing
 from scr.sessions.stock import StockCache
 from scr_sglang import hooks, support
 from scr_sglang.chat_template import learn_template
@@ -43,12 +44,14 @@ def start(_: None, scheduler: Any, *args: Any, **kwargs: Any) -> None:
         hooks.install(hooks.pool_table(pool.kind))
     cache.template = learn_template(scheduler)
     cache.capabilities = selfcheck.prove(scheduler)
+    for store in (cache.store, cache.shadow_store):
+        store.anchors = AnchorRing(cache.capabilities.anchor_tokens)
     rule = next(filter(None, (pool.state_rule(scheduler) for pool in cache.pools)), None)
     cache.stock = StockCache(cache.page_size, lookahead(cache), rule)
     if cache.settings.audit:
         scheduler.tp_worker.model_runner.scr_audits = cache.audits
         hooks.install(hooks.audit_table())
-    cache.observer.flops = loaded(scheduler.tp_worker.model_runner).flops
+    cache.flops = cache.observer.flops = loaded(scheduler.tp_worker.model_runner).flops
     if scheduler.metrics_reporter.is_stats_logging_rank:
         cache.observer.log_requests = cache.settings.log_requests
         if get_context().resolved_server_args_dict()["enable_metrics"]:
@@ -88,9 +91,10 @@ def add_settings(info: dict[str, Any], scheduler: Any) -> None:
         **cache.settings.model_dump(),
         "sizes_repair": cache.settings.sizes_repair,
         "max_moves": cache.capabilities.max_moves,
+        "anchor_tokens": cache.capabilities.anchor_tokens,
         "replays_graphs": cache.capabilities.replays_graphs,
         "reuses_images": cache.capabilities.reuses_images,
-        "flops": cache.observer.flops and dataclasses.asdict(cache.observer.flops),
+        "flops": cache.flops and dataclasses.asdict(cache.flops),
     }
 
 

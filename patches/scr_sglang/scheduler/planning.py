@@ -33,7 +33,7 @@ def choice_for(cache: ScrCache, req: Req, state: RequestState) -> Choice:
 
 def bounds_of(cache: ScrCache, req: Req, owner: SessionKey, length: int, match: Match) -> Bounds:
     limit, max_moves = req._compute_max_prefix_len(length), cache.capabilities.max_moves
-    bounds = Bounds(length, _prefix_len(req), limit, 0, max_moves)
+    bounds = Bounds(length, _prefix_len(req), limit, 0, max_moves, flops=cache.flops)
     for pool in cache.pools:
         bounds = pool.supply(bounds, match, owner)
     return bounds

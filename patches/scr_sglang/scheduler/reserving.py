@@ -45,7 +45,8 @@ def reserve(cache: ScrCache, req: Req, state: RequestState, room: int) -> Reserv
         if not (request and match and bounds and (choice.plan.spans or choice.plan.stops)):
             return Plain(choice)
         on_host = req.needs_host_load_back()
-        if (on_host or match.record.parked) and bounds.prompt_len - req.prefix_len >= room:
+        parked = match.record.on_device < match.record.held
+        if (on_host or parked) and bounds.prompt_len - req.prefix_len >= room:
             return NoRoom()
         if on_host:
             load(cache, req.best_match_node)

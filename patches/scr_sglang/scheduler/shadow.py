@@ -36,10 +36,9 @@ def foresee(
         receipt=shadowed.receipt,
         limit=req._compute_max_prefix_len(len(prompt)),
     )
-    pool_tokens = cache.entries.table.allocator.size
     prefix_len = min(served.prefix_tokens, shadowed.forgot_from)
-    memory = Shadow(shadowed.store, prefix_len, pool_tokens, partial(_held, cache, key))
-    simulation = Simulation(memory, cache.capabilities.max_moves, cache.template)
+    memory = Shadow(shadowed.store, prefix_len, partial(_held, cache, key))
+    simulation = Simulation(memory, cache.capabilities.max_moves, cache.template, cache.flops)
     admitted = simulation.admit(request, shadowed.session)
     state.on_finish.append(partial(_finished, cache, simulation, request, admitted))
     return admitted.report.against(served.prefix_tokens)

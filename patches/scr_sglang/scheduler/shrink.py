@@ -42,6 +42,8 @@ def shrink(_: None, batch: Batch) -> None:
     for row in idle:
         spans[row] = without_position(spans[row], batch.reqs[row].extend_end - 1)
     splice = cut(batch, spans) if idle or any(spans) else Splice()
+    if cache.flops and cache.flops.absorbed_extra and not idle and _only_prefixes(batch, splice):
+        splice = Splice()  # So an append is not forced onto latent attention's absorbed path.
     for row in idle:
         batch.out_cache_loc[sum(batch.extend_lens[:row])].zero_()
     batch.scr_splice = dataclasses.replace(
@@ -50,6 +52,12 @@ def shrink(_: None, batch: Batch) -> None:
         after=transfers.after,
         replay=cache.capabilities.replays_graphs,
     )
+
+
+def _only_prefixes(batch: Batch, splice: Splice) -> bool:
+    """Return whether each row has one gap at its end, as after an ordinary prefix hit."""
+    rows = zip(batch.reqs, splice.gaps, strict=False)
+    return all(gaps[0][1] == req.extend_end for req, gaps in rows)
 
 
 def _staged(chunk: Chunk) -> None:

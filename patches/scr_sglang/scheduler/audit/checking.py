@@ -22,7 +22,6 @@ from scr_sglang.scheduler.audit.watching import served
 from scr_sglang.scheduler.inline import chunk_tokens, prefill, stand_by
 from scr_sglang.sglang_types import Req
 
-_ACTIVE_SECONDS = 300  # The audit takes no memory from a session that was used so recently.
 _SCORED_AT_ONCE = 64  # Each of these tokens has logits over the whole vocabulary.
 _NOBODY = SessionKey("audit", cache_salt=secrets.token_hex())  # The tree has nothing of it.
 
@@ -43,7 +42,7 @@ def between_batches(scheduler: Any, *_: Any, **__: Any) -> None:
 
 def _next_end(scheduler: Any, cache: ScrCache, audit: Audit) -> int:
     """Make room for the next chunk and return where it ends, or give the audit up and return 0."""
-    rank = cache.store.sessions.first_use_within(_ACTIVE_SECONDS)
+    rank = cache.store.sessions.first_active_use()
     if audit.loan is None:
         audit.loan, audit.served = Loan((pool.order for pool in cache.pools), rank), served(audit)
     positions, start, page = audit.served.positions, audit.done, cache.page_size

@@ -25,5 +25,5 @@ def instead_of_sleep(sleep: Callable[[Any], None], scheduler: Any) -> None:
             if wanted and (computed := advance(scheduler, record, session, chunk)) is not None:
                 return cache.observer.refreshed(computed)
             waiting.pop(record, None)
-    if not cache.audits.pace.wanted:
+    if not (cache.audits.pace.wanted or cache.store.sessions.overdue):
         sleep(scheduler)

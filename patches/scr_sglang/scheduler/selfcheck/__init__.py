@@ -49,7 +49,7 @@ def prove(scheduler: Any) -> Capabilities:
         "replay the prefill graph" if replays else "run eagerly",
     )
     max_moves = MAX_MOVES[probe.models[0].dtype]  # No answer depends on a draft.
-    return Capabilities(mover.relocators, max_moves, replays, images)
+    return Capabilities(mover.relocators, max_moves, mover.anchor_tokens, replays, images)
 
 
 def _prompt_length(probe: Probe) -> int:

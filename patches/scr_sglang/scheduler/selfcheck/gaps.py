@@ -14,6 +14,7 @@ from itertools import accumulate, pairwise
 
 import torch
 
+from scr.sessions.anchors import Move
 from scr.spans import Gap, Span
 from scr_sglang.forward.splice import Splice
 from scr_sglang.memory.transfers import Transfers
@@ -134,8 +135,8 @@ class GapCheck:
         if self._states:
             batch.reqs[0].kv.mamba_cow_src_index = self._state
             batch._collect_deferred_mamba_cow_and_clear(batch.reqs)
-        transfers, lengths = Transfers(self._mover.relocators), [span.length for span in spans]
-        transfers.relocate(PoolKind.ENTRIES, sources, targets, lengths, [0] * len(spans))
+        transfers = Transfers(self._mover.relocators)
+        transfers.relocate(PoolKind.ENTRIES, sources, targets, [Move(span, 0) for span in spans])
         before, after = transfers.before, transfers.after
         if windows := self._probe.windows:  # No gap may read more than a span's last window.
             for source, target in zip(sources, targets, strict=True):

@@ -78,17 +78,23 @@ class EntryMover:
 
     relocators: Relocators
     windows: Windows | None
+    anchor_tokens: int = 0
 
-    def move(self, sources: torch.Tensor, targets: torch.Tensor, shift: int = 0) -> None:
+    def move(
+        self, sources: torch.Tensor, targets: torch.Tensor, shift: int = 0, **how: Any
+    ) -> None:
+        """`how` has further fields of `Moves`."""
         for relocate in self.relocators[PoolKind.ENTRIES]:
-            relocate(Moves(sources, targets, [len(sources)], [shift]))
-        self.move_windows(sources, targets, shift)
+            relocate(Moves(sources, targets, [len(sources)], [shift], **how))
+        self.move_windows(sources, targets, shift, **how)
 
-    def move_windows(self, sources: torch.Tensor, targets: torch.Tensor, shift: int = 0) -> None:
+    def move_windows(
+        self, sources: torch.Tensor, targets: torch.Tensor, shift: int = 0, **how: Any
+    ) -> None:
         if self.windows:
             slots = self.windows.translate(sources), self.windows.translate(targets)
             for relocate in self.relocators[PoolKind.WINDOWS]:
-                relocate(Moves(*slots, [len(sources)], [shift]))
+                relocate(Moves(*slots, [len(sources)], [shift], **how))
 
 
 class Probe:

@@ -3,7 +3,6 @@
 So its entries at position 1, relocated far away, must be what the model computes there.
 """
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -11,12 +10,11 @@ from typing import Any
 import numpy as np
 import torch
 from sglang.srt.layers.radix_attention import RadixAttention
-from triton import knobs
 
-from scr_kernels import KVLayers, Moves, Rope, TorchRelocator, TritonRelocator
-from scr_sglang.capabilities import Relocator, Relocators
+from scr_kernels import Anchor, KVLayers, Moves, Rope, TorchRelocator
 from scr_sglang.forward.splice import Splice
 from scr_sglang.scheduler.inline import prefill
+from scr_sglang.scheduler.selfcheck.movers import make_mover
 from scr_sglang.scheduler.selfcheck.probe import (
     NOISE_MARGIN,
     EntryMover,
@@ -24,7 +22,7 @@ from scr_sglang.scheduler.selfcheck.probe import (
     SelfCheckError,
     errors,
 )
-from scr_sglang.sglang_types import Batch, PoolKind
+from scr_sglang.sglang_types import Batch
 from scr_sglang.support import UnsupportedError
 
 _FAR = 20_011
@@ -43,8 +41,12 @@ def prove_rotation(probe: Probe, scratch: torch.Tensor) -> tuple[EntryMover, flo
         with prefill(scheduler, token, _at(1)) as done:
             noise = errors(probe.values(done.slots), again).flatten().cummax(0).values
             ropes = _best_ropes(probe, probe.keys(done.slots), keys, far - 1)
-            mover = EntryMover(_relocators(probe, ropes), probe.windows)
-            mover.move(done.slots, scratch, far - 1)
+            mover = make_mover(probe, ropes)
+            # Each way in which a key can move is on its path: apart, in place, and from an anchor.
+            last = mover.anchor_tokens - 1
+            saves, reads = ([Anchor(last, way)] if last >= 0 else [] for way in (True, False))
+            mover.move(done.slots, scratch, 1 if saves else 0, anchors=saves)
+            mover.move(scratch, scratch, far - 1, anchors=reads, overlaps=True)
 
     # The model's own angles are float32.
     tolerances = probe.rounding + far * 2.0**-22 + 1e-5 + NOISE_MARGIN * noise
@@ -98,24 +100,6 @@ def _rotated(key: torch.Tensor, rope: Rope, shift: int) -> torch.Tensor:
     moves = Moves(slots[:1], slots[1:], [1], [shift])
     TorchRelocator(KVLayers([keys], [keys.clone()], [rope]))(moves)
     return keys[1]
-
-
-def _relocators(probe: Probe, ropes: Iterator[Rope]) -> Relocators:
-    relocators: dict[PoolKind, list[Relocator]] = defaultdict(list)
-    for model in probe.models:
-        parts = defaultdict(list)
-        for sliding, keys, values in zip(model.sliding, model.keys, model.values, strict=True):
-            kind = PoolKind.WINDOWS if sliding else PoolKind.ENTRIES
-            parts[kind].append((keys, values, next(ropes)))
-        for kind, layers in parts.items():
-            relocators[kind].append(_relocator(layers))
-    return {pool.kind: tuple(relocators[pool.kind]) for pool in probe.cache.pools}
-
-
-def _relocator(parts: list[tuple[torch.Tensor, torch.Tensor, Rope]]) -> Relocator:
-    layers = KVLayers(*zip(*parts, strict=True))
-    triton_runs = layers.device.type == "cuda" or knobs.runtime.interpret
-    return (TritonRelocator if triton_runs else TorchRelocator)(layers)
 
 
 def _at(position: int) -> Callable[[Batch], None]:

@@ -1,0 +1,49 @@
+"""Judge a plan by the time that its prefill takes, and not by its tokens.
+
+Time is counted in FLOPs, as whole numbers that depend only on the model's config. So all ranks
+make the same plan, and so does `scr replay`.
+"""
+
+from collections.abc import Sequence
+
+from scr.flops import FlopModel
+from scr.spans import Gap, Span, gaps_within
+
+_LEAST_QUERIES = 64  # A gap reads its whole prefix, which takes as long as attending with so many.
+_CHUNK_TOKENS = 8192  # Of a longer gap, about so many share their pass with a span.
+
+
+def merge_gaps(spans: Sequence[Span], start: int, end: int, model: FlopModel) -> list[Span]:
+    """Return `spans` without those that cost more than they save, by keeping two gaps apart.
+
+    The prefill goes from `start` to `end`. The longest span stays.
+    """
+    kept, longest = [], max(spans, key=lambda span: span.length)
+    for span, following in zip(spans, [*(span.target for span in spans[1:]), end], strict=True):
+        apart = _gap((start, span.target), model) + _gap((span.end, following), model)
+        if span is longest or apart < _gap((start, following), model):
+            kept.append(span)
+            start = span.end
+    return kept
+
+
+def pays(spans: Sequence[Span], start: int, end: int, model: FlopModel) -> bool:
+    """Return whether `[start, end)` is prefilled sooner with the spans than as stock would."""
+    stock = model.per_token * (end - start) + model.per_pair * _pairs(start, end)
+    if 0 < start < model.expands_from:
+        stock += model.absorbed_extra * _pairs(start, min(start + _CHUNK_TOKENS, end))
+    else:
+        stock += model.per_expansion * start
+    return sum(_gap(gap, model) for gap in gaps_within(spans, start, end)) < stock
+
+
+def _gap(gap: Gap, model: FlopModel) -> int:
+    start, end = gap
+    if start == end:
+        return 0
+    absorbed = _pairs(max(start, end - _CHUNK_TOKENS), end) * model.absorbed_extra
+    return model.per_token * (end - start) + model.per_pair * _pairs(start, end) + absorbed
+
+
+def _pairs(start: int, end: int) -> int:
+    return max(end - start, _LEAST_QUERIES) * (start + end) // 2
