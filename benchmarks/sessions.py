@@ -1,6 +1,7 @@
-"""Measure whether the scheduler's work for a request grows with the number of sessions."""
+"""Measure whether the scheduler's work grows with the sessions, and its longest stalls."""
 
 import argparse
+import gc
 import statistics
 import time
 from collections import defaultdict
@@ -8,12 +9,14 @@ from collections.abc import Callable
 
 import numpy as np
 
+import diff
 from scr.config import Settings
 from scr.identity.replies import ReplyIndex
 from scr.pages.ledger import PageLedger
 from scr.sessions.registry import Session, SessionKey
 from scr.sessions.store import Remains, SessionStore
 from scr.spans import Tokens
+from scrbench import stalls
 
 SHARED, OWN, REPLY = 600, 800, 200
 
@@ -61,6 +64,21 @@ class World:
 
 def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
+    look_ups()
+    cases = {
+        "120 edits of one session wait, under fcfs": stalls.waiting_edits(120, ranked=False),
+        "the same under lpm": stalls.waiting_edits(120, ranked=True),
+        "10,000 sessions expire together": stalls.expiry(10_000),
+        "eviction behind 1,600 pinned records": stalls.eviction(1600),
+        "300K tokens with 3,000 changes": stalls.many_changes(3000, diff.real_text(300_000)),
+    }
+    for name, case in cases.items():
+        gc.collect()
+        taken = list(case)
+        print(f"{name}: longest stall {max(taken) * 1e3:.1f} ms, {sum(taken):.2f} s in all")
+
+
+def look_ups() -> None:
     worlds = World(100), World(10_000)
     for _ in range(1000):
         for world in worlds:

@@ -8,6 +8,7 @@ Time is near-linear on any input, because blocks that recur often give few seeds
 and the work of growing them are capped. Hitting a cap loses reuse, never correctness.
 """
 
+import bisect
 import heapq
 from collections.abc import Iterator
 
@@ -21,7 +22,7 @@ Hashes = NDArray[np.uint64]
 
 _MAX_BLOCK = 32
 _MAX_COPIES = 8  # A block with more copies than this in the old sequence is "common".
-_MAX_SEEDS = 1024  # Seeds grown per diff.
+_MAX_SEEDS = 256  # Seeds grown per diff. A plan can use only the longest runs.
 _MAX_PASSES = 32  # Tokens compared per diff, in multiples of the new sequence's length.
 _STRIDE = 1 << 14  # Tokens hashed at a time, so that temporaries stay in the CPU's cache.
 _MULTIPLIER = 0x9E3779B97F4A7C15
@@ -150,7 +151,7 @@ def _chains(index: _BlockIndex, targets: Indices, buckets: Indices) -> Iterator[
     follows = (np.diff(sources) == index.block) & (np.diff(targets) == index.block)
     starts = np.flatnonzero(np.concatenate([[True], ~follows]))
     lengths = np.diff(starts, append=len(targets)) * index.block
-    best = np.argsort(-lengths, kind="stable")[:_MAX_SEEDS]
+    best = np.lexsort((targets[starts], -lengths))[:_MAX_SEEDS]
     yield from np.stack([sources[starts[best]], targets[starts[best]], lengths[best]], 1).tolist()
 
 
@@ -160,7 +161,8 @@ class _Grower:
     def __init__(self, old: Tokens, new: Tokens, block: int) -> None:
         self.runs: list[Span] = []
         self._old, self._new, self._block = old, new, block
-        self._bounds = np.zeros((2, _MAX_SEEDS), dtype=np.int64)  # Each run's target and end.
+        self._starts: list[int] = []  # Of the runs that lie within no other, ascending,
+        self._ends: list[int] = []  # and so these ascend too.
         self._seeds_left = _MAX_SEEDS
         self._tokens_left = _MAX_PASSES * len(new)
 
@@ -170,8 +172,8 @@ class _Grower:
 
     def reach(self, target: int) -> int:
         """Return the furthest end of a run found so far that starts by `target`."""
-        starts, ends = self._bounds[:, : len(self.runs)]
-        return int(ends.max(where=starts <= target, initial=0))
+        index = bisect.bisect_right(self._starts, target)
+        return self._ends[index - 1] if index else 0
 
     def holds(self, target: int, length: int) -> bool:
         """Return whether a run found so far contains the seed and is longer than it can become.
@@ -190,8 +192,11 @@ class _Grower:
         self._seeds_left -= 1
         self._tokens_left -= before + after
         run = Span(source - before, target - before, before + after)
-        self._bounds[:, len(self.runs)] = run.target, run.end
         self.runs.append(run)
+        if self.reach(run.target) < run.end:
+            first = bisect.bisect_left(self._starts, run.target)
+            within = slice(first, bisect.bisect_right(self._ends, run.end))
+            self._starts[within], self._ends[within] = [run.target], [run.end]
 
 
 def _longest_first(candidates: list[Span], size: int, min_length: int) -> list[Span]:

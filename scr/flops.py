@@ -53,6 +53,7 @@ class _Shape(BaseModel):
 class FlopModel:
     per_token: int  # Two per active weight of the MLPs and projections; no embeddings or head.
     per_pair: int  # Per query and key that attention compares.
+    least_queries: int = 64  # On a GPU, reading the prefix takes as long as attending with so many.
     # Under latent attention, a pass with spans takes the absorbed path. Others expand the prefix.
     absorbed_extra: int = 0  # Per pair.
     per_expansion: int = 0  # Per token of the prefix.
@@ -100,7 +101,12 @@ class FlopModel:
         sliding = shape.layer_types.count("sliding_attention")
         in_windows = sliding * per_pair * shape.sliding_window
         per_pair *= layers - linear - sliding
-        return cls(2 * weights + in_windows, per_pair, absorbed_extra, per_expansion)
+        return cls(
+            2 * weights + in_windows,
+            per_pair,
+            absorbed_extra=absorbed_extra,
+            per_expansion=per_expansion,
+        )
 
     def of_gaps(self, gaps: Iterable[Gap]) -> float:
         return sum(

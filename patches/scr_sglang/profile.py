@@ -12,6 +12,7 @@ from scr_sglang import rope
 
 # With these, SGLang gives images other positions or embeds them in another way.
 _IMAGE_FLAGS = ("rl_on_policy_target", "enable_adaptive_dispatch_to_encoder")
+_LEAST_QUERIES_ON_A_CPU = 4
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -39,6 +40,8 @@ def loaded(runner: Any) -> LoadedProfile:
     flops, backend = known.flops, flags["prefill_attention_backend"] or flags["attention_backend"]
     if flops and backend == "trtllm_mla":  # It expands a prefix of any length.
         flops = replace(flops, expands_from=0)
+    if flops and runner.device == "cpu":
+        flops = replace(flops, least_queries=_LEAST_QUERIES_ON_A_CPU)
     return LoadedProfile(
         recurrent=known.recurrent,
         hybrid=known.hybrid,

@@ -12,7 +12,7 @@ from scr.naming.template import Part, Role
 from scr.naming.turns import Turns
 from scr.report import Edit
 
-_MAX_CHANGES = 1024  # Any further one is a correction, as naming takes the scheduler's time.
+_MAX_CHANGES = 256  # Any further one is a correction, as naming takes the scheduler's time.
 _MOVED_PARTS = 4  # Where more go at once, none is looked for elsewhere.
 
 

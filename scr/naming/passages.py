@@ -54,6 +54,7 @@ class Passages:
             return Edit.REASONING if hunk.removed - hunk.added > _TAG else None
         kind = self._shrinking(hunk, message)
         unequal = hunk.removed > 2 * hunk.added + _CONTEXT  # Too much so for a stamp.
+        unequal |= role is Role.TOOL and 2 * whole.added <= whole.removed
         if (unequal and kind is not Edit.CORRECTION) or max(hunk.removed, hunk.added) > _READ:
             return kind
         old, new = self._in_context(hunk, whole)

@@ -1,7 +1,7 @@
 """Judge a plan by the time that its prefill takes, and not by its tokens.
 
-Time is counted in FLOPs, as whole numbers that depend only on the model's config. So all ranks
-make the same plan, and so does `scr replay`.
+Time is counted in FLOPs, as whole numbers that depend only on the model and the launch flags. So
+all ranks make the same plan.
 """
 
 from collections.abc import Sequence
@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from scr.flops import FlopModel
 from scr.spans import Gap, Span, gaps_within
 
-_LEAST_QUERIES = 64  # A gap reads its whole prefix, which takes as long as attending with so many.
 _CHUNK_TOKENS = 8192  # Of a longer gap, about so many share their pass with a span.
 
 
@@ -29,9 +28,9 @@ def merge_gaps(spans: Sequence[Span], start: int, end: int, model: FlopModel) ->
 
 def pays(spans: Sequence[Span], start: int, end: int, model: FlopModel) -> bool:
     """Return whether `[start, end)` is prefilled sooner with the spans than as stock would."""
-    stock = model.per_token * (end - start) + model.per_pair * _pairs(start, end)
+    stock = model.per_token * (end - start) + model.per_pair * _pairs(start, end, model)
     if 0 < start < model.expands_from:
-        stock += model.absorbed_extra * _pairs(start, min(start + _CHUNK_TOKENS, end))
+        stock += model.absorbed_extra * _pairs(start, min(start + _CHUNK_TOKENS, end), model)
     else:
         stock += model.per_expansion * start
     return sum(_gap(gap, model) for gap in gaps_within(spans, start, end)) < stock
@@ -41,9 +40,10 @@ def _gap(gap: Gap, model: FlopModel) -> int:
     start, end = gap
     if start == end:
         return 0
-    absorbed = _pairs(max(start, end - _CHUNK_TOKENS), end) * model.absorbed_extra
-    return model.per_token * (end - start) + model.per_pair * _pairs(start, end) + absorbed
+    absorbed = _pairs(max(start, end - _CHUNK_TOKENS), end, model) * model.absorbed_extra
+    return model.per_token * (end - start) + model.per_pair * _pairs(start, end, model) + absorbed
 
 
-def _pairs(start: int, end: int) -> int:
-    return max(end - start, _LEAST_QUERIES) * (start + end) // 2
+def _pairs(start: int, end: int, model: FlopModel) -> int:
+    """A gap reads its whole prefix, however short it is."""
+    return max(end - start, model.least_queries) * (start + end) // 2

@@ -22,6 +22,7 @@ _MENTIONS_TRIED = 256
 _AROUND = 8  # Tokens on either side of a change, which may name its subject.
 _FADING = 0.95  # Their weight, per token of distance.
 _SMALL_CHANGE = 16  # Tokens. In a longer change, each says less about it.
+_CHANGES_READ = 64  # The smallest.
 _READ_TOKENS = 1024  # Of a change.
 _COUNTED_TOKENS = 2048  # Recurrence is measured per so many.
 _RECURRING = 2.5
@@ -124,7 +125,8 @@ def _mentions(match: Match) -> list[int]:
 def _cues(match: Match) -> Iterator[tuple[Tokens, NDArray[np.float64], NDArray[np.int64]]]:
     """Yield, per change, the tokens that tell of it, their weights, and where they first count."""
     prompt, fading = match.prompt, _FADING ** np.arange(_AROUND)
-    for run, old, new in _changes(match):
+    changes = sorted(_changes(match), key=lambda change: len(change.old) + len(change.new))
+    for run, old, new in changes[:_CHANGES_READ]:
         start, end = run.target - len(new), run.target + _AROUND
         before, after = prompt[:start][::-1][:_AROUND], prompt[run.target : end]
         changed = np.union1d(old[:_READ_TOKENS], new[:_READ_TOKENS])

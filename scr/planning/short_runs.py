@@ -10,18 +10,19 @@ import dataclasses
 
 import numpy as np
 
-from scr.config import Settings
+from scr.config import MAX_SPANS, Settings
 from scr.diff import Indices, find_runs
 from scr.planning import repair
 from scr.records.match import Match
 from scr.spans import Gap, Span, Tokens
 
 _NO_TOKEN = np.iinfo(np.int64).min
+_ENOUGH_RUNS = 3 * MAX_SPANS  # No plan has more spans.
 
 
 def with_short_runs(match: Match, settings: Settings) -> Match:
     """Return `match` with the short runs added."""
-    if not settings.sizes_repair:
+    if not settings.sizes_repair or len(match.runs) >= _ENOUGH_RUNS:
         return match
     least = settings.min_span_tokens + settings.span_end_tokens
     short = set(_find(match, least + repair.shortest_head(settings)))

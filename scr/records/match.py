@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from scr.diff import common_prefix, find_runs
 from scr.images import Images, position
@@ -15,7 +16,7 @@ _TEMPLATE_TAIL_TOKENS = 64
 TAKEN_BACK_TOKENS = 8
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Match:
     """A match holds a prompt's common prefix with a record, and the runs that survive after it."""
 
@@ -39,11 +40,11 @@ class Match:
     def moves(self, span: Span) -> bool:
         return bool(span.shift or self.rotation(span))
 
-    @property
+    @cached_property
     def covered(self) -> int:
         return self.common + total_length(self.runs)
 
-    @property
+    @cached_property
     def removed(self) -> list[Gap]:
         """Return the stretches of the record that are in neither the common prefix nor a run."""
         kept, reach = [], 0
@@ -52,12 +53,12 @@ class Match:
             reach = max(reach, run.source_end)
         return gaps_within(kept, self.common, self.record.length)
 
-    @property
+    @cached_property
     def added(self) -> list[Gap]:
         """Return the stretches of the prompt that are in neither the common prefix nor a run."""
         return gaps_within(self.runs, self.common, len(self.prompt))
 
-    @property
+    @cached_property
     def reach(self) -> Span:
         """Return the run, or else the common prefix, that gets furthest in the record."""
         return max((Span(0, 0, self.common), *self.runs), key=lambda run: run.source_end)

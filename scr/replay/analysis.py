@@ -2,11 +2,13 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from scr.config import PAPER, InvalidInputError, Options, Settings
 from scr.context_edits import policy
+from scr.flops import FlopModel
 from scr.identity.clients import Owner
 from scr.records.match import Match
 from scr.replay.conversations import Conversations
@@ -27,6 +29,14 @@ _EXCERPT_TOKENS, _MAX_EDITS = 16, 16
 _SALTS = ("cache_salt", "extra_key", "model")
 
 
+class Limits(NamedTuple):
+    """A server's dtype, memory and device set these."""
+
+    max_moves: int
+    anchor_tokens: int = 0
+    flops: FlopModel | None = None
+
+
 @dataclass(slots=True)
 class Outcome:
     entry: Entry
@@ -44,16 +54,15 @@ class Analysis:
         self,
         renderer: Renderer,
         settings: Settings,
-        max_moves: int,
-        anchor_tokens: int,
+        limits: Limits,
         pool_tokens: int | None = None,
         context: int | None = None,
     ) -> None:
         def server() -> Simulation:
             shape = settings, renderer.profile.recurrent
             memory = Pooled(*shape, pool_tokens) if pool_tokens else Boundless(*shape)
-            memory.store.anchors = AnchorRing(anchor_tokens)
-            return Simulation(memory, max_moves, renderer.template, renderer.profile.flops)
+            memory.store.anchors = AnchorRing(limits.anchor_tokens)
+            return Simulation(memory, limits.max_moves, renderer.template, limits.flops)
 
         context = min(context or renderer.context or _NO_LIMIT, pool_tokens or _NO_LIMIT)
         self._renderer, self._settings, self._editor = renderer, settings, Editor(renderer, context)

@@ -12,9 +12,10 @@ from rich.console import Console
 
 from scr.config import DEFAULT_MODEL, InvalidInputError, Settings
 from scr.flags import add_flags, given_flags
+from scr.flops import FlopModel
 from scr.planning.plan import MAX_MOVES
 from scr.profile import Profile
-from scr.replay.analysis import Analysis
+from scr.replay.analysis import Analysis, Limits
 from scr.replay.entry import Notes
 from scr.replay.live import LiveServer
 from scr.replay.log import read_log
@@ -76,14 +77,14 @@ def _settings(args: argparse.Namespace, live: LiveServer | None) -> Settings:
     return settings.model_copy(update={"max_sessions": _SESSIONS_WITHOUT_A_POOL})
 
 
-def _moves(
-    args: argparse.Namespace, settings: Settings, live: LiveServer | None
-) -> tuple[int, int]:
-    """Return the move limit and the number of anchors. Without a server, those never run out."""
+def _limits(dtype: str, settings: Settings, profile: Profile, live: LiveServer | None) -> Limits:
+    """Return a live server's, or else those of a GPU whose anchors never run out."""
     if live:
-        return live.info["scr"]["max_moves"], live.info["scr"]["anchor_tokens"]
-    dtype = args.kv_cache_dtype
-    return MAX_MOVES[dtype], _ANCHORS_WITHOUT_A_SERVER if settings.anchor_bytes(dtype) else 0
+        own = live.info["scr"]
+        flops = FlopModel(**own["flops"]) if own["flops"] else None
+        return Limits(own["max_moves"], own["anchor_tokens"], flops)
+    anchors = _ANCHORS_WITHOUT_A_SERVER if settings.anchor_bytes(dtype) else 0
+    return Limits(MAX_MOVES[dtype], anchors, profile.flops)
 
 
 def main(argv: Sequence[str]) -> None:
@@ -109,9 +110,8 @@ def main(argv: Sequence[str]) -> None:
     totals, page = Totals(renderer.profile.flops), Page()
 
     warnings, rendered = list(_about(model, renderer.profile)), 0
-    analysis = Analysis(
-        renderer, settings, *_moves(args, settings, live), args.pool_tokens, context
-    )
+    limits = _limits(args.kv_cache_dtype, settings, renderer.profile, live)
+    analysis = Analysis(renderer, settings, limits, args.pool_tokens, context)
     with tempfile.TemporaryFile("w+") as rows:  # So that an error leaves no half of a document.
         for outcome in analysis.outcomes(read_log(args.logs, notes, settings), notes):
             rendered += "unedited" in outcome.reports and "messages" not in outcome.entry.body

@@ -54,6 +54,7 @@ class SessionRequest:
     stock: StockCache = field(default_factory=StockCache)
     stock_hit: StockHit = field(default_factory=StockHit)
     forgot_from: int = NOWHERE  # With `exact`: where the private entries began that it dropped.
+    expected_hit: int | None = None  # While it waits: its prefix and spans, or 0 without spans.
     kept: Record | None = None
     seconds: float = 0  # Spent on planning.
     _arrived: int = 0

@@ -103,15 +103,17 @@ class Simulation:
         self.keep(request, admitted)
         return admitted.report, admitted.choice.match
 
+    def plan(self, request: Request, own: SessionRequest, prefix_len: int | None = None) -> Choice:
+        prefix_len = self.memory.match(request) if prefix_len is None else prefix_len
+        return own.plan(request.prompt, prefix_len, partial(self._bounds, request, prefix_len))
+
     def admit(self, request: Request, session: Session) -> Admitted:
         prefix_len = self.memory.match(request)
         own = SessionRequest(self.memory.store, session, request.settings, self.template)
         own.images, own.receipt = request.images, request.receipt
         own.arrive(request.prompt)
-        choice = Choice(Plan(reason=Reason.EXACT))
-        if not request.exact:
-            bounds = partial(self._bounds, request, prefix_len)
-            choice = own.plan(request.prompt, prefix_len, bounds)
+        exact = Choice(Plan(reason=Reason.EXACT))
+        choice = exact if request.exact else self.plan(request, own, prefix_len)
         lease = anchoring = None
         if choice.match and choice.plan.spans:
             store, match = self.memory.store, choice.match

@@ -11,7 +11,7 @@ import pytest
 from huggingface_hub import hf_hub_download
 
 from scr.config import DEFAULT_MODEL, Settings
-from scr.replay.analysis import Analysis
+from scr.replay.analysis import Analysis, Limits
 from scr.replay.entry import Entry, Notes
 from scr.replay.render import Renderer
 
@@ -103,7 +103,7 @@ def live_allocations():
 
 def test_only_live_sessions_are_kept():
     entries = (Entry(1, {"messages": b["messages"]}, None) for n in range(60) for b in chat(f"{n}"))
-    analysis = Analysis(Renderer(DEFAULT_MODEL), Settings(max_sessions=3), 16, 0)
+    analysis = Analysis(Renderer(DEFAULT_MODEL), Settings(max_sessions=3), Limits(16))
     turns, held = analysis.outcomes(entries, Notes()), []
     tracemalloc.start()
     for _ in turns:

@@ -14,13 +14,13 @@ from scr.config import Settings
 from scr.naming.template import Template
 from scr.pages.ledger import PageLedger
 from scr.planning.plan import Bounds
+from scr.sessions.handover import Handover
 from scr.sessions.lease import Lease
 from scr.sessions.lineage import Lineage
 from scr.sessions.registry import SessionKey
 from scr.sessions.request import SessionRequest
 from scr.sessions.store import Remains, SessionStore
-from scr.sessions.superseding import supersede
-from scr.spans import spans_within
+from scr.spans import spans_within, total_length
 from scrbench.edits import Editor
 
 CAPACITY = 8000
@@ -48,8 +48,9 @@ class Ownership(RuleBasedStateMachine):
         size=st.sampled_from([1, 4, 16]),
         fraction=st.sampled_from([0, 0.02, 1]),
         host_tokens=st.sampled_from([0, 160, 3200]),
+        early=st.booleans(),
     )
-    def start(self, size, fraction, host_tokens):
+    def start(self, size, fraction, host_tokens, early):
         self.size, self.now = size, 0
         self.settings = Settings(
             min_span_tokens=4,
@@ -67,7 +68,7 @@ class Ownership(RuleBasedStateMachine):
         self.parked, self.device_is_full = {}, False  # As `contents`, on the host.
         self.host = PageLedger(host_tokens // size, lambda gone: [*map(self.parked.pop, gone)])
         if host_tokens:
-            self.parking = self.store.tiers.add_host(self.store.pages, self.host, self)
+            self.parking = self.store.tiers.add_host(self.store.pages, self.host, self, early)
 
     def to_host(self, pages, *, spare):
         def short():
@@ -117,9 +118,27 @@ class Ownership(RuleBasedStateMachine):
     def relocate(self, pick):
         request = self.running[pick % len(self.running)]
         if request.lease and not request.relocated:
+            if pick % 3 == 0 and request.own.replaces(request.match.record):
+                self.move_in_place(request, 30 if pick else 10**6)
             request.lease.release_sources()
-            supersede(self.store, request.session, request.match)
+            request.own.prefilled(request.match)
             request.relocated = True
+
+    def move_in_place(self, request, most):
+        """Each chunk frees what it was promised, but for the tokens that later chunks bring."""
+        lease, spans, record = request.lease, request.plan.spans, request.match.record
+        if not np.array_equal(record.pages, lease.record_pages[: len(record.pages)]):
+            return  # It was parked and restored, which a real admission leaves no time for.
+        handover = Handover(request.own, record, lease, spans, most)
+        credit, freed = handover.credit(spans, lease.borrowed_end), 0
+        handover.commit()
+        for end in range(lease.borrowed_end, len(request.tokens) + 48, 48):
+            held = len(self.contents)
+            handover.free_before(spans, end)
+            freed += (held - len(self.contents)) * self.size
+            assert freed >= credit - total_length(spans_within(spans, end, 10**6))
+            self.check_sources(request, end)
+        handover.finish()
 
     @precondition(lambda self: self.running)
     @rule(pick=st.integers(0, 9), admitted=st.integers(0, 5))
@@ -195,11 +214,10 @@ class Ownership(RuleBasedStateMachine):
         assert (self.ledger.pinned, self.ledger.idle) == (len(pinned), len(listed - pinned))
         assert len(self.store.sessions) == sum(not session.closed for session in self.sessions) <= 3
 
-    def check_sources(self, request):
+    def check_sources(self, request, start=0):
         lease = request.lease
-        spans = (
-            [] if request.relocated else spans_within(request.plan.spans, lease.borrowed_end, 10**6)
-        )
+        start = max(start, lease.borrowed_end)
+        spans = [] if request.relocated else spans_within(request.plan.spans, start, 10**6)
         for span in spans:
             for source in range(max(span.source, request.match.record.base), span.source_end):
                 index, offset = divmod(source - request.match.record.base, self.size)
@@ -214,11 +232,12 @@ TestOwnership = Ownership.TestCase
 TestOwnership.settings = settings(max_examples=80, stateful_step_count=60)
 
 
+@pytest.mark.parametrize("early", [False, True])
 @pytest.mark.parametrize(("size", "host_tokens"), [(1, 0), (1, 3200), (4, 400), (16, 1600)])
-def test_a_long_life(size, host_tokens):
+def test_a_long_life(size, host_tokens, early):
     """Hypothesis favours short sessions, which seldom share, park and come back."""
     machine, rng = Ownership(), random.Random(size)
-    machine.start(size, 1, host_tokens)
+    machine.start(size, 1, host_tokens, early)
     for _ in range(700):
         if rng.random() < 0.25:
             machine.evict(rng.randrange(1, 200))

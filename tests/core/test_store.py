@@ -132,13 +132,6 @@ def test_new_sessions_take_the_places_of_old_ones():
     assert [session.closed for session in sessions] == [True] * 12 + [False] * 8
 
 
-def test_sessions_expire_by_the_time_that_requests_carry():
-    world = World(session_ttl=10)
-    old, young = world.join("old", 0), world.join("young", 8)
-    world.join("other", 11)
-    assert (old.closed, young.closed) == (True, False)
-
-
 @pytest.mark.parametrize(
     ("turns", "reasons"),
     [

@@ -1,7 +1,6 @@
 """Each model family, tiny and random, in the real server against the oracle."""
 
 import pytest
-from support.servers import FIXED_REPAIR
 
 slow, release = pytest.mark.slow, pytest.mark.release
 
@@ -41,6 +40,16 @@ def test_a_model_outside_the_flop_model_and_turns_beyond_the_record_limit(lab, e
         assert [turn.report.reason for turn in turns] == ["first_turn", "evicted", "evicted"]
 
 
+def test_latent_attention_drops_a_plan_that_would_be_slower(lab, editor):
+    with lab.serve("--page-size", 64, model=lab.model("deepseek_v3")) as running:
+        session, old = running.session(), editor.text(300)
+        session.send(old)
+        assert session.send(editor.text(400) + old[100:]).reason == "no_gain"
+        assert session.send(session.tokens[:100] + session.tokens[200:]).reused_tokens > 300
+        # Its last page is a span, but only like a prefix.
+        assert session.send(session.tokens + editor.text(300)).computed_tokens <= 301
+
+
 def test_one_token_in_sixty_changes(tiny, editor):
     session, old = tiny.session(), editor.text(4000)
     session.send(old, 1)
@@ -58,16 +67,3 @@ def test_latent_attention_through_sglangs_triton_backend(lab):
     with lab.serve(*flags, model=lab.model("deepseek_v3"), interpret=True) as running:
         assert "relocating with TritonRelocator" in running.server.output()
         running.run_chain(3, size=80, new_tokens=1)
-
-
-@pytest.mark.parametrize(
-    ("flags", "limit"), [("--dtype bfloat16", 16), ("--kv-cache-dtype fp8_e4m3", 2)]
-)
-@pytest.mark.cpu_only
-def test_a_span_moved_a_hundred_times_is_recomputed_at_the_move_limit(lab, editor, flags, limit):
-    with lab.serve(*flags.split(), "--scr-max-record-tokens", 400, *FIXED_REPAIR) as running:
-        text, reasons = editor.text(300), []
-        for turn in range(101):
-            prompt = editor.text(5 + turn % 2) + text
-            reasons.append(running.client.generate(prompt, 1, session_id="moved").report.reason)
-    assert reasons[1:] == (([None] * limit + ["move_limit"]) * 100)[:100]

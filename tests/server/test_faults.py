@@ -40,12 +40,11 @@ def test_twelve_sessions_that_need_twice_the_pool(cramped, editor):
     assert cramped.client.usage()["idle_slots"] == 0
 
 
-@release
-def test_no_room_for_the_spans_gives_the_exact_answer(cramped, editor):
-    old, session = editor.text(2600), cramped.session()
-    session.send(old)
-    reply = cramped.assert_exact(old[:10] + old[60:], session_id=session.id)
-    assert reply.report.reason == "allocation_failed"
+def test_a_side_request_takes_only_the_room_that_it_lacks(cramped, editor):
+    session = edited_session(cramped, editor, size=POOL * 3 // 4)
+    main = session.tokens
+    assert session.send(editor.text(20) + main[-POOL // 3 :]).reused_tokens > POOL // 4
+    assert session.send(main + editor.text(10)).computed_tokens < POOL // 6
 
 
 def test_an_evicted_session_starts_again(cramped, editor):

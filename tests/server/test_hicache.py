@@ -144,3 +144,15 @@ def test_relocation_waits_for_the_last_layer_of_a_load(lab, editor):
         # SGLang loads the first prompt's prefix, and the second moves those very entries.
         _, edit = session.send_together([[*old, 7, 7, 7, 7, 7, 7], old[100:]])
         assert edit.reused_tokens > 200
+
+
+def test_parking_holds_up_no_one_and_lands_before_its_slots_are_written(lab, editor):
+    env = {"TEST_PATCH": "support.faults:copies_to_the_host_take_their_time"}
+    with lab.serve(*HICACHE, env=env) as server:
+        server.hybrid, session = False, server.session()
+        session.send(editor.text(400))
+        for _ in range(2):
+            assert session.send(session.tokens[:50] + session.tokens[90:]).reused_tokens > 150
+            assert server.client.usage()["parked_slots"] > 250  # Before any eviction.
+            crowd_out(server, editor)
+        assert session.send(session.tokens + editor.text(5)).computed_tokens < 10

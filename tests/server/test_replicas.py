@@ -4,6 +4,7 @@ import re
 from functools import partial
 
 import pytest
+from support.servers import wait_for
 
 from scrbench.client import Client
 
@@ -60,3 +61,16 @@ def test_several_tokenizer_workers(lab, editor):
             assert bool(response.json()["sglext"]["scr"]["spans"]) == bool(turn)
             text = text[:20] + text[25:] + editor.text(5)
         running.run_chains(8, 2, 300)
+
+
+@pytest.mark.release
+def test_an_idle_server_drops_expired_sessions_on_all_ranks_alike(lab, editor):
+    flags = ["--tp-size", 2, "--scr-session-ttl", 2, "--sleep-on-idle", "--max-total-tokens", 1024]
+    with lab.serve(*flags, env={"TEST_PATCH": "support.faults:log_closed_sessions"}) as running:
+        old = editor.text(850)
+        for prompt in (old, old[:50] + old[250:]):
+            reply = running.client.generate(prompt, 1, session_id="idle")
+        assert reply.report.reused_tokens > 500  # In place.
+        wait_for(lambda: running.server.output().count("closed idle") == 2)
+        assert len(set(re.findall(r"closed idle at [\d.]+", running.server.output()))) == 1
+        assert not any(running.client.usage().values())

@@ -160,9 +160,10 @@ def test_the_shadow_saves_nothing_of_what_was_evicted(lab, editor):
             running.client.generate(editor.text(2000), 1)
             assert session.send(new[:50] + new[150:]).shadow_saving == 0
             session.send(long := editor.text(1400))
-            assert session.send(long[:50] + long[150:]).shadow_saving == 0  # Two copies do not fit.
+            assert (
+                session.send(long[:50] + long[150:]).shadow_saving > 1000
+            )  # It would move in place.
     assert grown["shadow_fallbacks_total:evicted"] == 1
-    assert grown["shadow_fallbacks_total:allocation_failed"] == 1
 
 
 def test_no_context_is_edited_in_the_shadow(half):

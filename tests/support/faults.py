@@ -1,5 +1,10 @@
 """Changes to a forked server before it starts, named by TEST_PATCH."""
 
+import os
+from functools import partial
+from types import SimpleNamespace
+from unittest import mock
+
 import torch
 
 
@@ -224,3 +229,69 @@ def the_audit_never_waits():
     from scr_sglang.scheduler.audit import timing
 
     Pace.due, timing._VOTE_EVERY = lambda *_, **__: True, 1
+
+
+def copies_to_the_host_take_their_time():
+    """Parking lands only once a stream or the next 50 polls have waited for it."""
+    from scr_sglang.memory.host import HostTier
+
+    queue = []
+
+    class Event(torch.cpu.Event):
+        polls = 0
+
+        def query(self):
+            self.polls += 1
+            if self.polls > 50:
+                land(self)
+            return all(self is not event for event, _ in queue)
+
+        def synchronize(self):
+            raise AssertionError("the scheduler waits for a copy")
+
+    def land(last):
+        while any(last is event for event, _ in queue):
+            queue.pop(0)[1]()
+
+    def to_host(tier, pages, *, spare, original=HostTier.to_host):
+        engine = tier._tree.cache_controller.l2_transfer_engine
+        submit = engine.submit_device_to_host
+
+        def later(transfers):
+            queue.append((event := Event(), partial(submit, transfers)))
+            return SimpleNamespace(finish_event=event)
+
+        with mock.patch.object(engine, "submit_device_to_host", later):
+            return original(tier, pages, spare=spare)
+
+    HostTier.to_host = to_host
+    torch.cpu.Stream.wait_event = lambda _, event: land(event)
+
+
+def save_the_first_keys():
+    """Those of the first layer, of the last request that ended, in the file TEST_KEYS."""
+    from scr_sglang.memory.rows import SessionRows
+
+    def claim(cache, req, original=SessionRows.claim_kv_row):
+        row = cache.req_to_token_pool.req_to_token[req.kv.req_pool_idx, : len(req.origin_input_ids)]
+        keys = cache.token_to_kv_pool_allocator.get_kvcache().get_key_buffer(0)
+        torch.save(keys.view(torch.uint8)[row].view(keys.dtype).float(), os.environ["TEST_KEYS"])
+        return original(cache, req)
+
+    SessionRows.claim_kv_row = claim
+
+
+def log_closed_sessions():
+    from scr.sessions.registry import SessionRegistry
+
+    def close(registry, session, original=SessionRegistry.close):
+        print(f"closed {session.key.session_id} at {registry._now!r}.", flush=True)
+        original(registry, session)
+
+    SessionRegistry.close = close
+
+
+def two_moves_in_float32():
+    from scr.planning.plan import MAX_MOVES
+
+    MAX_MOVES["float32"] = 2

@@ -33,17 +33,17 @@ class RequestState:
     # These serve only while it waits.
     appends_to: Record | None = None
     has_waited: bool = False
-    expected_hit: int | None = None  # Its prefix and spans, or 0 without spans.
     prompt: Tokens | None = None
 
     def chunk_admitted(self, reservation: Reservation) -> Report | None:
         """Take note of a chunk in the next batch, and return the report if that completes it."""
-        self.prompt = self.appends_to = self.expected_hit = None
+        self.prompt = self.appends_to = None
         reservation.chunk_admitted()
         if not reservation.plan.spans and self.refusal is None:
             self.refusal = Reason.EVICTED  # Having gone on without spans, it does not return.
         if self.request:
             self.request.forget_plans(diffs_too=True)
+            self.request.expected_hit = None
         if not reservation.prefilled or self.report is not None:
             return None
         length = reservation.prefill_end
