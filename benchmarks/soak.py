@@ -24,9 +24,9 @@ from scrbench.client import Client, Reply, request_body
 from scrbench.edits import Editor
 from scrbench.oracle import Oracle, SessionOracle
 
-POOL, SIZE, TOLERANCE = 4608, 320, 1e-3
+SIZE, TOLERANCE = 320, 1e-3
 FLAGS = [
-    *("--device", "cpu", "--max-total-tokens", POOL, "--page-size", 4),
+    *("--device", "cpu", "--enable-metrics", "--page-size", 4),
     *("--chunked-prefill-size", 256, "--enable-mixed-chunk", "--max-running-requests", 8),
     *("--scr-max-sessions", 14, "--scr-session-ttl", 20, "--admin-api-key", "soak"),
 ]
@@ -141,7 +141,9 @@ class Conversation:
 def soak(args: argparse.Namespace, model: Path, started: server.Server) -> None:
     client = Client(started.url, "soak")
     storm, memory = Storm(client, Oracle(model)), []
-    conversations = [Conversation(storm, f"{args.seed} {number}") for number in range(16)]
+    conversations = [
+        Conversation(storm, f"{args.seed} {number}") for number in range(2 * args.clients)
+    ]
 
     def talk(own: list[Conversation], until: int) -> None:
         while storm.counts["requests"] < until and not failed.is_set():
@@ -154,9 +156,9 @@ def soak(args: argparse.Namespace, model: Path, started: server.Server) -> None:
                     raise
 
     failed = threading.Event()
-    with ThreadPoolExecutor(8) as pool:
+    with ThreadPoolExecutor(args.clients) as pool:
         for tenth in range(1, 11):
-            pairs = [conversations[index::8] for index in range(8)]
+            pairs = [conversations[index :: args.clients] for index in range(args.clients)]
             list(pool.map(talk, pairs, itertools.repeat(args.requests * tenth // 10)))
             memory.append(started.memory() / 2**20)
             print(f"{storm.counts['requests']} requests, {memory[-1]:.0f} MiB", flush=True)
@@ -168,10 +170,11 @@ def soak(args: argparse.Namespace, model: Path, started: server.Server) -> None:
 
     # It fits only if nothing has leaked.
     # With a window pool, stock SGLang never admits a prompt within two pages of the pool's size.
-    client.generate(Editor("last").text(POOL - 4 - 3 * client.info()["page_size"]), 1)
+    client.generate(Editor("last").text(args.pool - 4 - 3 * client.info()["page_size"]), 1)
     client.flush()  # Once idle, SGLang checks every slot, and stops if one is missing.
     if any(client.usage().values()):
         raise AssertionError(f"sessions still hold {client.usage()}")
+    storm.counts["moved in place"] = int(client.metrics()["in_place_requests_total"])
     growth = memory[-1] / memory[4] - 1
     print(", ".join(f"{name}: {count}" for name, count in sorted(storm.counts.items())))
     print(f"Largest logprob error {storm.worst:.1e}; memory {growth:+.1%} over the second half.")
@@ -186,6 +189,9 @@ def main() -> None:
     parser.add_argument("--requests", type=int, default=5000)
     parser.add_argument("--family", choices=tiny.FAMILIES, default="llama", help="of the model")
     parser.add_argument("--speculate", choices=drafts.ALGORITHMS, help="with a tiny draft")
+    text = f"KV slots (default %(default)s), for prompts of about {SIZE} tokens"
+    parser.add_argument("--pool", type=int, default=4608, help=text)
+    parser.add_argument("--clients", type=int, default=8, help="each has two conversations")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("server_flags", nargs="*", help=argparse.SUPPRESS)
     args = parser.parse_args()
@@ -194,7 +200,7 @@ def main() -> None:
     env |= {"SGLANG_TEST_RETRACT": "1", "SGLANG_TEST_RETRACT_INTERVAL": "25"}
     with tempfile.TemporaryDirectory() as folder:
         model = tiny.build(args.family, Path(folder, "model"), args.seed)
-        flags = [*FLAGS, *args.server_flags]
+        flags = [*FLAGS, "--max-total-tokens", args.pool, *args.server_flags]
         if args.speculate:
             model, more = drafts.build(args.speculate, model, Path(folder))
             flags = [*more, *flags]

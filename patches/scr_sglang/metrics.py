@@ -67,6 +67,7 @@ class Observer:
             return
         metrics.served.count(report)
         metrics.removed.inc(removed)
+        metrics.in_place.inc(bool(request and request.in_place))
         if diffed:
             metrics.diff.observe(seconds)
         self.usage_changed()
@@ -175,6 +176,7 @@ class _Metrics:
         self.shadow = _Reports(make, "shadow_", flops) if settings.shadow else None
         self.audit = _Audits(make) if settings.audit else None
         self.removed = make.counter("removed_tokens", "Tokens that context edits took out.")
+        self.in_place = make.counter("in_place_requests", "Requests whose spans moved in place.")
         self.refreshed = make.counter("refresh_tokens", "Tokens computed when idle.")
         self.diff = make.histogram("diff_seconds", "Time to diff a request.", _DIFF_BUCKETS)
         self.first_token = make.histogram(

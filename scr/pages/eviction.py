@@ -2,7 +2,7 @@
 
 import math
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from itertools import islice
 from typing import Generic, Protocol, TypeVar
 
@@ -78,8 +78,10 @@ class EvictionOrder(Generic[H]):
     def is_spare(self, holder: H) -> bool:
         return holder in self._spare
 
-    def oldest_spare(self) -> H | None:
-        return next(iter(self._spare), None)
+    @property
+    def spare(self) -> Iterator[H]:
+        """Return the spare holders, in the order in which they go."""
+        return iter(self._spare)
 
     def keep_only(self, holder: H, start: int, end: int) -> None:
         """Give up the holder's pages outside `[start, end)`."""

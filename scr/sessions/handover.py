@@ -27,6 +27,7 @@ class Handover:
     ) -> None:
         """It takes the last of them, and no more pages than a credit of `most` needs."""
         self._store, self._lease, self._base = request.store, lease, record.base
+        self._request = request
         self._size, self._records = record.page_size, [record]
         read = np.isin(lease.record_pages, lease.sources, kind="table")
         self._given = read & lease.ledger.only_with(lease.record_pages, [record.pages])
@@ -57,6 +58,7 @@ class Handover:
                 cut.append(record)
         self._records = cut
         self._lease.ledger.renew(pages)
+        self._request.in_place |= bool(len(pages))
 
     def free_before(self, spans: Iterable[Span], end: int) -> None:
         """Free the pages that no span reads from `end` on."""

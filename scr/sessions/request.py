@@ -55,6 +55,7 @@ class SessionRequest:
     stock_hit: StockHit = field(default_factory=StockHit)
     forgot_from: int = NOWHERE  # With `exact`: where the private entries began that it dropped.
     expected_hit: int | None = None  # While it waits: its prefix and spans, or 0 without spans.
+    in_place: bool = False  # Its source record has given up slots for its move.
     kept: Record | None = None
     seconds: float = 0  # Spent on planning.
     _arrived: int = 0

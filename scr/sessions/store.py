@@ -8,6 +8,7 @@ import math
 from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -121,11 +122,16 @@ class SessionStore:
             self._cut_to_last_state(record)
         return record
 
+    @property
+    def spare_is_dead(self) -> bool:
+        """Return whether all spare records are superseded. A hybrid's latest may be spare too."""
+        return all(record.superseded for record in self.pages.spare)
+
     def trim(self) -> None:
         """Evict until sessions are within the operator's bounds."""
         self.tiers.trim(self._settings.pool_fraction)
         while self.tokens > self._settings.max_record_tokens:
-            record = self.pages.oldest_spare() or next(iter(self._owners))
+            record = next(chain(self.pages.spare, self._owners))
             self._owners[record].records.note_loss(record)
             self.forget(record)
 

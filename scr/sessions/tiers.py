@@ -50,7 +50,9 @@ class Tiers:
             return
         with entries.keeping_copies(record.pages):
             yield
-            residents: list[Resident] = [record, *record.snapshots[-2:], *record.windows]
+            residents: list[Resident] = [*record.windows]
+            if record.exact_len < record.length:  # Or else the tree has all but a few tokens.
+                residents += [record, *record.snapshots[-2:]]
             for resident in residents:
                 self._host[type(resident)].park(resident)
 

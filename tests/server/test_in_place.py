@@ -30,7 +30,7 @@ def started(request, lab, tmp_path_factory):
     if draft:
         model, flags = drafts.build(draft, model, tmp_path_factory.mktemp("drafts"))
     flags += [*more.split(), *FIXED_REPAIR, "--max-total-tokens", POOL]
-    flags += ["--max-running-requests", 2, "--max-mamba-cache-size", 24]
+    flags += ["--max-running-requests", 2, "--max-mamba-cache-size", 24, "--enable-metrics"]
     with lab.serve(*flags, model=model) as running:
         running.has_host = HICACHE in more
         yield running
@@ -45,9 +45,11 @@ def server(started):
 def test_a_session_that_fills_the_pool_is_reused_on_each_turn(server, editor):
     session, first = server.session(), editor.text(LONG)
     session.send(first)
+    before = server.client.metrics()["in_place_requests_total"]
     for _ in range(3):
         report = session.send(session.tokens[:100] + session.tokens[300:] + editor.text(196))
         assert report.reused_tokens >= LONG - 100 - 200 - 48 - 16
+    assert server.client.metrics()["in_place_requests_total"] == before + 3
     # The tree has given those slots up, and serves what it has left, from any tier.
     reply = server.assert_exact(first + editor.text(5))
     assert (reply.report.prefix_tokens > LONG // 2) == server.has_host

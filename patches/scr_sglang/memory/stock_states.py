@@ -20,9 +20,9 @@ class StockStates:
         if not (match and self.reservation.spliced):
             return False  # Without spans, the request has the tree's checkpoints.
         # Stock keeps nothing after a new branch. But a superseded record can make way.
-        approximate = match.record.exact_len < match.record.length
+        replaced = match.record.exact_len < match.record.length or self.request.in_place
         return not self.branches or (
-            match.continues and approximate and not self.request.session.returns
+            match.continues and replaced and not self.request.session.returns
         )
 
     def adds_a_state(self) -> bool:

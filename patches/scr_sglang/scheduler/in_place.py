@@ -1,7 +1,7 @@
 """Move a request's spans in place, if a second copy would not fit or would cost another session.
 
 The sources are then freed just before SGLang allocates the targets, and count as evictable until
-that. Nothing writes to a slot between the allocation and the move, which may overlap.
+then. Nothing writes to a slot between the allocation and the move, which may overlap.
 """
 
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from scr.records.record import Record
-from scr.sessions.request import SessionRequest
+from scr.sessions.registry import SessionKey
 from scr.spans import NOWHERE
 from scr_sglang.memory.cache import ScrCache, cache_of
 from scr_sglang.memory.tree import find_entries
@@ -17,36 +17,41 @@ from scr_sglang.releases import release
 from scr_sglang.request.reservation import Reservation
 from scr_sglang.request.state import RequestState, reservation_of
 from scr_sglang.scheduler.reserving import NoRoom, Plain, Reserved, reserve
-from scr_sglang.sglang_types import Adder, Batch, Req
+from scr_sglang.sglang_types import Adder, Batch, Node, Req
 
 
 def if_needed(adder: Adder, state: RequestState, first: Reservation) -> Reserved | Plain | NoRoom:
     """Return the reservation to go on with: the `first`, or one that takes its place."""
     cache, req, request, match = cache_of(adder), first.req, first.request, first.match
-    assert request is not None
-    assert match is not None
-    record, spans = match.record, first.plan.spans
-    if not (request.replaces(record) and first.plan.reuses_after_edit(match)):
+    if not (request and match and first.moves_spans and request.replaces(match.record)):
         return Reserved(first)
-    with _locked(cache, req):
-        short = lacking = _lacking(adder, req)
-        if lacking > record.held - req.prefix_len:  # It has to wait in any case.
-            return Reserved(first)
-        if dispensable := request.can_dispense_with(match):
-            short = max(lacking, _beyond_what_is_free(adder, req, request, record, lacking <= 0))
+    record, spans, owner = match.record, first.plan.spans, request.session.key
+    # Eviction can take what lies before the last source only by dropping the whole record.
+    end = max(span.source_end for span in spans)
+    with _locked(cache, req.last_node), _holding(cache, record, end, owner):
+        short = lacking = _wanted(adder, req) - int(adder.rem_total_tokens)
+    if lacking > record.held - req.prefix_len:  # It has to wait in any case.
+        return Reserved(first)
+    if dispensable := request.can_dispense_with(match):
+        wanted = _wanted(adder, req) - sum(cache.entries.lent.values())
+        wanted += sum(other.extend_end - other.prefix_len for other in adder.can_run_list)
+        if lacking <= 0 and wanted > cache.entries.available() and cache.store.spare_is_dead:
+            with _locked(cache, req.last_node), _holding(cache, record, record.length, owner):
+                cache.evict_older(cache.entries, wanted, cache.store.sessions.first_active_use())
+        short = max(lacking, wanted - cache.entries.available())
     if short <= 0:
         return Reserved(first)
+
     most = NOWHERE if dispensable else short
     short -= cache.entries.hold_in(first).go_in_place(most)
-    in_tree = [span for span in spans if span.source < record.base]
-    if short <= 0 or not in_tree:
+    start = min(span.source for span in spans)
+    if short <= 0 or start >= record.base:
         return Reserved(first)
-
     first.cancel()
-    end = min(max(span.source_end for span in in_tree), record.base)
-    start = max(end - short - cache.page_size, min(span.source for span in in_tree))
-    with _locked(cache, req):
-        cache.take(record, request.session.key, max(start, req.prefix_len), branches=lacking > 0)
+    if not dispensable:
+        start = max(start, min(end, record.base) - short - cache.page_size)
+    with _locked(cache, req.last_node):
+        cache.take(record, owner, max(start, req.prefix_len), branches=lacking > 0)
     request.forget_plans()
     outcome = reserve(cache, req, state, adder.rem_total_tokens)
     if isinstance(outcome, Reserved):
@@ -62,35 +67,26 @@ def free_sources(batch: Batch, *_: Any) -> None:
         cache.entries.hold_in(reservation).free_sources()
 
 
-def _lacking(adder: Adder, req: Req) -> int:
-    """Return how many more slots SGLang would ask for than it can get, or a little more."""
+def _wanted(adder: Adder, req: Req) -> int:
+    """Return the slots that SGLang asks for to admit the request, or a little more."""
     reply = min(req.sampling_params.max_new_tokens - len(req.output_ids), release.reply_estimate())
-    wanted = len(req.full_untruncated_fill_ids) - req.prefix_len + max(int(reply), 0)
-    return wanted + 2 * adder.page_size - int(adder.rem_total_tokens)
-
-
-def _beyond_what_is_free(
-    adder: Adder, req: Req, request: SessionRequest, record: Record, fits: bool
-) -> int:
-    """Return what a second copy lacks. If it `fits`, evict first what no active session needs."""
-    cache = cache_of(adder)
-    entries, ledger, pages = cache.entries, cache.entries.table.ledger, record.pages
-    wanted = len(req.full_untruncated_fill_ids) - req.prefix_len - sum(entries.lent.values())
-    wanted += sum(other.extend_end - other.prefix_len for other in adder.can_run_list)
-    if fits and wanted > entries.available():
-        ledger.pin(pages)
-        lock = cache.lock(find_entries(cache, record, record.base, request.session.key)[1])
-        cache.evict_older(entries, wanted, cache.store.sessions.first_active_use())
-        cache.unlock(lock)
-        ledger.unpin(pages)
-    return wanted - entries.available()
+    prompt = len(req.full_untruncated_fill_ids) - req.prefix_len
+    return prompt + max(int(reply), 0) + 2 * adder.page_size
 
 
 @contextmanager
-def _locked(cache: ScrCache, req: Req) -> Iterator[None]:
-    """Keep the request's prefix, as SGLang does while it admits."""
-    lock = cache.lock(req.last_node)
-    try:
+def _holding(cache: ScrCache, record: Record, end: int, owner: SessionKey) -> Iterator[None]:
+    """Keep the record's entries before `end` from eviction."""
+    ledger = cache.entries.table.ledger
+    pages = record.pages[: max(end - record.base, 0) // cache.page_size]
+    ledger.pin(pages)
+    with _locked(cache, find_entries(cache, record, min(end, record.base), owner)[1]):
         yield
-    finally:
-        cache.unlock(lock)
+    ledger.unpin(pages)
+
+
+@contextmanager
+def _locked(cache: ScrCache, node: Node) -> Iterator[None]:
+    lock = cache.lock(node)
+    yield
+    cache.unlock(lock)
