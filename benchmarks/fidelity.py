@@ -158,7 +158,7 @@ def cases_of(args: argparse.Namespace, renderer: Renderer) -> dict[str, list[Cas
 
 
 def decide(args: argparse.Namespace, client: Client, name: str, console: Console) -> None:
-    cases = decisions.Decisions(Renderer(name), client, args.seed)
+    cases = decisions.Decisions(Renderer(name), client, args.seed, args.padding)
     more = {text: parse_arm(text) for text in args.sweep or ()}
     titles = ["edit", "cases", "counted", "arm", "differ", "most nats moved", "mean", "computed"]
     out = Table(*titles, box=box.SIMPLE)
@@ -235,6 +235,7 @@ def main() -> None:
         help="instead of the tasks, on a server: count the answers that reuse changes",
     )
     add("--edits", nargs="+", choices=KINDS, default=KINDS, help="the kinds for --decisions")
+    add("--padding", type=int, default=0, help="for --decisions: more sentences after each edit")
     add("--trace", metavar="FILE", help="instead of the tasks, the edits in this log or folder")
     add("--sessions", choices=["all", "even", "odd"], default="all", help="to hold half out")
     add("--max-tokens", type=int, help="longest prompt from a trace (8000; 1000 if it is pruned)")

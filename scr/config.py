@@ -61,13 +61,14 @@ class Settings(BaseSettings):
         ge=0,
         le=MAX_REPAIR_TOKENS,
         description="tokens recomputed at the start of each span that follows a change; "
-        "unless it is set, small and many changes get fewer",
+        "unless it is set, small and many changes get fewer, as do cleared results",
     )
     mention_tokens: int = Field(
         default=96,
         ge=0,
         le=MAX_REPAIR_TOKENS,
-        description="most tokens recomputed where later text mentions what an edit changed",
+        description="most tokens recomputed where later text mentions what an edit changed; "
+        "unless it is set, none after cleared results in a long chat",
     )
     tail_tokens: int = Field(
         default=16,
@@ -148,6 +149,10 @@ class Settings(BaseSettings):
     @property
     def sizes_repair(self) -> bool:
         return "repair_tokens" not in self.model_fields_set
+
+    @property
+    def sizes_mentions(self) -> bool:
+        return "mention_tokens" not in self.model_fields_set
 
     def anchor_bytes(self, dtype: str) -> int:
         wanted = dtype.startswith("float8") or "anchor_gib" in self.model_fields_set

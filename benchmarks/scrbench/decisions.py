@@ -53,7 +53,9 @@ class Decision(NamedTuple):
 class Decisions:
     """In each chat two things are stated, and later text depends on them. Each has a question."""
 
-    def __init__(self, renderer: Renderer, client: Client, seed: int) -> None:
+    def __init__(self, renderer: Renderer, client: Client, seed: int, padding: int = 0) -> None:
+        """`padding` sentences make the text after each edit longer."""
+        self._padding = padding
         self._renderer, self._client, self._filler = renderer, client, Tasks(renderer, seed)
 
     def of(self, kind: str, questions: int) -> Iterator[Decision]:
@@ -76,7 +78,7 @@ class Decisions:
         # Enough text that the repair windows leave most of it to be reused.
         rest = exchange(self._filler.remarks(4))
         rest += [message for fact in facts for message in exchange(fact.wording["later"])]
-        rest += exchange(self._filler.remarks(3))
+        rest += exchange(self._filler.remarks(3 + self._padding))
         noise = f"An old note says: {stale} {self._filler.remarks(3)}"
         systems, lead = [_SYSTEM, _SYSTEM], ""
         old = new = exchange(now)
@@ -118,7 +120,7 @@ class Decisions:
         thought = self._write(prompt + self._encode("<think>\n"), THOUGHT_TOKENS)
         thought = f"<think>\n{thought.partition('</think>')[0].strip()}\n</think>\n"
         reply = self._write(prompt + self._encode(thought), REPLY_TOKENS).strip()
-        rest = exchange(self._filler.remarks(9, seed=text))
+        rest = exchange(self._filler.remarks(9 + self._padding, seed=text))
         asks = {"role": "user", "content": fact.wording["asks"]}
         old, new = (
             self._render(_SYSTEM, [*task, {"role": "assistant", "content": said}, *more], True)

@@ -2,6 +2,7 @@
 
 Two kinds pay: a run's *head*, its first tokens after a change, and later *mentions* of the change.
 A model draws conclusions as it prefills, and keeps them in the entries of the text that asks.
+Where used-up text goes, those conclusions still hold, so the repair is *light*.
 """
 
 from collections.abc import Iterator, Sequence
@@ -27,6 +28,8 @@ _READ_TOKENS = 1024  # Of a change.
 _COUNTED_TOKENS = 2048  # Recurrence is measured per so many.
 _RECURRING = 2.5
 _LEAST_SCORE = 5.5
+_USED_UP = frozenset({Edit.TOOL_OUTPUT, Edit.REASONING})
+_SHORT_TEXT = 384  # Surviving tokens, of which a full repair reaches enough to change answers.
 
 
 class _Change(NamedTuple):
@@ -42,6 +45,7 @@ def head_lengths(match: Match, settings: Settings) -> list[int]:
     full = settings.repair_tokens
     if not settings.sizes_repair:
         return [full] * len(match.runs)
+    full //= 2 if _is_light(match) else 1
     # Where nothing was removed or added, text has moved, and all that precedes the run is new.
     sizes = [len(old) + len(new) or full for _, old, new in _changes(match)]
     wanted = [min(full // 2 + size, full) for size in sizes]
@@ -66,6 +70,8 @@ def without_mentions(
     At most `splits` gaps may make two spans of one, and some span always remains. `starts`
     marks the positions at which a gap may start, if not all.
     """
+    if settings.sizes_mentions and _is_light(match):
+        return list(spans)
     reused = np.zeros(len(match.prompt) + _MENTION_TOKENS, dtype=np.bool_)
     for span in spans:
         reused[span.target : span.end] = True
@@ -82,6 +88,11 @@ def without_mentions(
         if cost <= budget and split <= splits and (starts is None or starts[start]):
             reused[start:end], budget, splits = False, budget - cost, splits - split
     return [part for span in spans for part in span.where(reused[span.target : span.end])]
+
+
+def _is_light(match: Match) -> bool:
+    used_up = bool(match.edits) and _USED_UP.issuperset(match.edits)
+    return used_up and match.covered - match.common > _SHORT_TEXT
 
 
 def _stub(reused: NDArray[np.bool_], shortest: int) -> int:

@@ -69,8 +69,9 @@ def _parser() -> argparse.ArgumentParser:
 def _settings(args: argparse.Namespace, live: LiveServer | None) -> Settings:
     """Return the settings: those of flags first, then a live server's, then the environment's."""
     served = {name: live.info["scr"][name] for name in _SETTINGS} if live else {}
-    if live and live.info["scr"]["sizes_repair"]:
-        del served["repair_tokens"]  # Setting it would fix the length of every head.
+    for name, sized in ("repair_tokens", "sizes_repair"), ("mention_tokens", "sizes_mentions"):
+        if live and live.info["scr"][sized]:
+            del served[name]  # Setting it would fix it for every kind of edit.
     settings = Settings.load(**served | given_flags(args))
     if args.pool_tokens or "max_sessions" in settings.model_fields_set:
         return settings

@@ -26,7 +26,7 @@ class Handover:
         most: int,
     ) -> None:
         """It takes the last of them, and no more pages than a credit of `most` needs."""
-        self._store, self._lease, self._base = request.store, lease, record.base
+        self._store, self._lease, self._base = request.store, lease, lease.base
         self._request = request
         self._size, self._records = record.page_size, [record]
         read = np.isin(lease.record_pages, lease.sources, kind="table")

@@ -19,7 +19,8 @@ class Lease:
     """
 
     ledger: PageLedger
-    record_pages: Pages  # As at admission: eviction may shorten the record's own list.
+    base: int  # Both as at admission, since the record may gain pages or lose them.
+    record_pages: Pages
     prefix_len: int
     borrowed_end: int
     borrowed: Pages
@@ -52,7 +53,7 @@ class Lease:
         sources = record.pages[read]
         ledger.pin(borrowed)
         ledger.pin(sources)
-        return cls(ledger, record.pages, prefix_len, borrowed_end, borrowed, sources)
+        return cls(ledger, record.base, record.pages, prefix_len, borrowed_end, borrowed, sources)
 
     def extend(self, pages: Pages) -> None:
         """Hold the row's next pages too, fresh from `PageLedger.adopt`."""

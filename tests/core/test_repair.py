@@ -1,8 +1,11 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import repair_cost as benchmark
 from scr.config import Settings
 from scr.pages.ledger import NO_PAGES
 from scr.planning import repair
@@ -10,7 +13,9 @@ from scr.planning.plan import Bounds, shortest_run
 from scr.planning.planner import make_plan
 from scr.records.match import compare
 from scr.records.record import Record
+from scr.report import Edit
 from scr.spans import gaps_within, total_length
+from scrbench import coding
 from scrbench.edits import Editor
 
 TEXT = list(range(1000, 9000))  # No token recurs.
@@ -88,6 +93,34 @@ def test_a_head_is_sized_by_its_change_unless_it_is_set():
             heads([t for n, t in enumerate(TEXT[: step * count]) if n % step >= 50])
             == [each] * count
         )
+
+
+@pytest.mark.parametrize(
+    ("edits", "end", "options", "head", "mentions"),
+    [
+        ("tool_output", 1000, {}, 24, 0),
+        ("reasoning tool_output", 1000, {}, 24, 0),
+        ("tool_output", 550, {}, 48, 24),
+        ("tool_output old_turns", 1000, {}, 48, 24),
+        ("tool_output correction", 1000, {}, 48, 24),
+        ("", 1000, {}, 48, 24),
+        ("tool_output", 1000, {"mention_tokens": 96, "repair_tokens": 48}, 48, 24),
+    ],
+)
+def test_the_repair_is_light_where_used_up_text_goes_before_much_other(
+    edits, end, options, head, mentions
+):
+    old, options = chat(RED, at500=RED)[:end], Settings(**options)
+    new = old[:100] + old[200:]
+    match = replace(match_of(old, new, options), edits=tuple(map(Edit, edits.split())))
+    result = make_plan(match, Bounds(len(new), 100, len(new) - 1, len(old), 9), options)
+    assert (result.start - 100, result.mention_tokens) == (head, mentions)
+
+
+def test_clearing_on_each_turn_of_real_sessions_computes_little_but_the_new_text(traces):
+    shapes = coding.read_shapes(traces / "session-shapes.jsonl")
+    appended, computed, _ = benchmark.measure(shapes, Settings(), words=False)
+    assert appended < computed <= 1.07 * appended
 
 
 @settings(max_examples=200)

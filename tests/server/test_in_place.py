@@ -91,3 +91,11 @@ def test_sources_that_a_running_request_reads_stay(server, editor):
     append, edit = session.send_together([old + editor.text(10), old[:100] + old[300:]])
     assert append.computed_tokens < 100
     assert edit.reused_tokens > 1500
+
+
+def test_a_record_gains_pages_while_another_request_copies_from_it(server, editor):
+    session, old = server.session(), editor.text(LONG - 300)
+    session.send(old)
+    short, long = session.send_together([old[:70] + old[150:400], old[:500] + old[600:]])
+    assert short.reused_tokens > 150 or short.reason == "no_surviving_span"  # As on a hybrid.
+    assert long.reused_tokens > 1000

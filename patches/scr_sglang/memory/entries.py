@@ -174,7 +174,9 @@ class EntryHold(Hold):
 
     def sources(self, span: Span) -> Iterator[torch.Tensor]:
         """Yield the slots from which the span is copied: the tree's, and then the record's."""
-        base, size, lease = self.match.record.base, self._pool.unit, self.reservation.lease
+        lease = self.reservation.lease
+        assert lease is not None
+        base, size = lease.base, self._pool.unit
         if span.source < base:
             assert self._in_tree is not None
             yield self._in_tree[1][span.source : min(span.source_end, base)]
@@ -182,7 +184,6 @@ class EntryHold(Hold):
         if end > 0 and self._slots is not None:
             yield self._slots[start:end]
         elif end > 0:
-            assert lease is not None
             slots = self._pool.table.slots(lease.record_pages[start // size : -(-end // size)])
             yield slots[start % size :][: end - start]
 

@@ -90,6 +90,7 @@ def add_settings(info: dict[str, Any], scheduler: Any) -> None:
     info["scr"] = {
         **cache.settings.model_dump(),
         "sizes_repair": cache.settings.sizes_repair,
+        "sizes_mentions": cache.settings.sizes_mentions,
         "max_moves": cache.capabilities.max_moves,
         "anchor_tokens": cache.capabilities.anchor_tokens,
         "replays_graphs": cache.capabilities.replays_graphs,

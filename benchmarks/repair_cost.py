@@ -97,7 +97,7 @@ def main() -> None:
             shapes, Settings.load(**given_flags(args)), args.words
         )
     except (InvalidInputError, OSError) as error:
-        sys.exit(f"repair: {error}")
+        sys.exit(f"repair_cost: {error}")
     print(f"{appended:,} new tokens; {computed:,} computed, {mentions:,} of them at mentions")
     print(f"{computed / appended:.3f} times the new text")
 
