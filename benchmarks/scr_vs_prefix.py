@@ -70,7 +70,7 @@ def fitting_model() -> str:
 
 
 def fitting_scale(info: dict[str, Any], sessions: int) -> float:
-    """A move needs room for the old prompt and the new."""
+    """The arms take turns, and the pool must hold an old prompt beside another arm's."""
     longest = workloads.A + workloads.B + workloads.C
     room = min(info["max_req_input_len"] - 64, info["max_total_num_tokens"] / (2 * sessions))
     return float(1 / 16 if info["device"] == "cpu" else min(1, room / longest))

@@ -100,7 +100,7 @@ def test_a_head_is_sized_by_its_change_unless_it_is_set():
     [
         ("tool_output", 1000, {}, 24, 0),
         ("reasoning tool_output", 1000, {}, 24, 0),
-        ("tool_output", 550, {}, 48, 24),
+        ("tool_output", 580, {}, 48, 24),
         ("tool_output old_turns", 1000, {}, 48, 24),
         ("tool_output correction", 1000, {}, 48, 24),
         ("", 1000, {}, 48, 24),

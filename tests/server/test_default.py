@@ -211,13 +211,18 @@ def test_the_benchmarks_edits_are_reused(dense, name):
 def test_a_real_trace_is_reused_as_after_any_edit(dense, traces):
     def replay(*flags):
         command = [sys.executable, "-m", "scr", "replay", traces / "swe-agent.jsonl", "--json"]
-        return json.loads(subprocess.check_output([*command, *flags]))["computed_tokens"]
+        return json.loads(subprocess.check_output([*command, *flags]))["turns"]
 
-    unguarded = replay("--model", dense.model, "--scr-reuse", "all")["scr"]
+    def computed(turns, arm):
+        return [turn[arm]["computed_tokens"] for turn in turns]
+
+    unguarded = computed(replay("--model", dense.model, "--scr-reuse", "all"), "scr")
     default = replay("--url", dense.server.url)
-    print(f"{default['live']} of {default['prefix']} tokens computed")
+    assert computed(default, "live") == computed(default, "scr")
+    more = [n - least for n, least in zip(computed(default, "live"), unguarded, strict=True)]
     # The difference is a file that is read again, which is new text.
-    assert default["live"] == default["scr"] == pytest.approx(unguarded, rel=0.02)
+    assert len(more) - more.count(0) == 1
+    assert 0 < sum(more) < 250
 
 
 def test_replay_sizes_the_repair_as_the_server_does(dense, editor, tmp_path):

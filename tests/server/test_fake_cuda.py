@@ -10,7 +10,9 @@ def found(lab):
     return lab.call("support.fake_cuda:findings")
 
 
-@pytest.mark.parametrize(("pool", "launches"), [("entries", 1), ("states", 1), ("windows", 2)])
+@pytest.mark.parametrize(
+    ("pool", "launches"), [("entries", 1), ("states", 1), ("windows", 2), ("in place", 1)]
+)
 def test_each_pool(found, pool, launches):
     assert found[pool] == {"launches": launches, "gaps": 3}
 

@@ -105,6 +105,7 @@ def cache_with(pool):
         components=defaultdict(lambda: Fields(sliding_window_size=WINDOW)),
         token_to_kv_pool_allocator=Fields(translate_loc_from_full_to_swa=torch.clone),
         cache_controller=None,
+        flops=None,
         capabilities=Capabilities(dict.fromkeys(PoolKind, (relocator(),)), max_moves=16),
     )
     cache.pools = [Entries(cache, cache.store, tables["entries"], cache.store.pages)]
@@ -121,7 +122,7 @@ def cache_with(pool):
     return cache
 
 
-def edited_request(cache, pool):
+def edited_request(cache, pool, in_place):
     """A request that deletes two stretches of its session's record, admitted with its plan."""
     from scr.config import Settings
     from scr.records.record import Snapshot
@@ -150,19 +151,24 @@ def edited_request(cache, pool):
     with mock.patch("scr_sglang.scheduler.planning.can_reuse", return_value=True):
         state.reservation = reserve(cache, req, state, LENGTH).reservation
     assert len(state.reservation.plan.spans) == 2
+    if in_place:
+        cache.entries = cache.pools[-1]
+        cache.entries.table.ledger.unpin(pages)
+        assert cache.entries.hold_in(state.reservation).go_in_place(LENGTH)
     state.chunk_admitted(state.reservation)
     req.scr_state = state
     return req
 
 
-def splice(pool):
+def splice(kind):
     """Shrink the batch, run its transfers, and give its pass the positions and the gaps."""
     from scr_kernels import relocate
     from scr_sglang.forward import gap_view, run
+    from scr_sglang.scheduler.in_place import free_sources
     from scr_sglang.scheduler.shrink import shrink
 
-    cache = cache_with(pool)
-    req, launches = edited_request(cache, pool), mock.MagicMock()
+    cache = cache_with(pool := kind.replace("in place", "entries"))
+    req, launches = edited_request(cache, pool, kind == "in place"), mock.MagicMock()
     length, host = req.extend_end, torch.zeros(3, req.extend_end, dtype=torch.int64)
     req.multimodal_inputs = Fields(mrope_positions=host)
     batch = Fields(reqs=[req], tree_cache=cache, model_config=Fields(vocab_size=LENGTH))
@@ -170,6 +176,8 @@ def splice(pool):
     batch.prefix_lens, batch.extend_lens, batch.extend_logprob_start_lens = [0], [length], [length]
     batch.replace_positions, batch.mamba_track_mask = on_device(1), on_device(1, dtype=torch.bool)
     batch.mamba_prefill_track_mask_cpu = [True]
+    if kind == "in place":
+        free_sources(batch)
     shrink(None, batch)
 
     with mock.patch.object(relocate, "relocate_kernel", launches):
@@ -212,7 +220,10 @@ def waiting(values, device):
 def findings():
     torch.cuda.current_stream = FakeTensor.record_stream = mock.Mock()
     found = {}
-    cases = {pool: (pool, contextlib.nullcontext()) for pool in ("entries", "states", "windows")}
+    cases = {
+        pool: (pool, contextlib.nullcontext())
+        for pool in ("entries", "states", "windows", "in place")
+    }
     for module in (
         "scheduler.shrink",
         "forward.run",

@@ -155,13 +155,17 @@ class EntryHold(Hold):
         self.handover = Handover(self.request, self.match.record, lease, spans, most)
         return self.lend()
 
-    def lend(self) -> int:
-        """Let the batch count on the sources that are still to be freed, and return how many."""
+    def lend(self, lacking: int = 0) -> int:
+        """Let the batch count on the sources that are still to be freed, and return how many.
+
+        If others have meanwhile taken so much that they do not make up for what is `lacking`,
+        it counts on none. SGLang then cuts the chunk to what is really there.
+        """
         if self.handover is None:
             return 0
         credit = self.handover.credit(self.reservation.plan.spans, self.req.prefix_len)
-        self._pool.lent[self] = credit
-        return credit
+        self._pool.lent[self] = credit if credit >= lacking else 0
+        return self._pool.lent[self]
 
     def stop_lending(self) -> None:
         self._pool.lent.pop(self, None)

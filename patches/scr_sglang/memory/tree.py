@@ -15,7 +15,6 @@ from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
 from scr.pages.eviction import Clock
 from scr.records.record import Record
 from scr.sessions.registry import SessionKey
-from scr_sglang.memory.flights import run_after
 from scr_sglang.sglang_types import Node
 
 if TYPE_CHECKING:
@@ -71,9 +70,9 @@ def window_nodes(
 
 
 def load(tree: RadixCache, node: Node) -> bool:
-    """Bring the path to `node` back from the host, ahead of all later passes.
+    """Bring the path to `node` back from the host, and wait.
 
-    It stays locked until SGLang has seen the copy finish.
+    A load in flight would lock it, with slots that the batch's other requests are counting on.
     """
     controller = tree.cache_controller
     if controller is None or not tree.load_back(node):
@@ -81,8 +80,7 @@ def load(tree: RadixCache, node: Node) -> bool:
     # SGLang has events for three loads, and takes for granted that the oldest has ended.
     controller.l2_transfer_engine.host_to_device_stream.synchronize()
     tree.ready_to_load_host_cache()
-    for ack in controller.ack_load_queue[-1:]:
-        run_after(controller, ack.finish_event)
+    tree.loading_check(finish_count=len(controller.ack_load_queue))
     return True
 
 
