@@ -12,7 +12,7 @@ from scr.sessions.lineage import Lineage
 from scr.sessions.registry import SessionKey
 from scr.sessions.request import SessionRequest
 from scr.sessions.store import Remains, SessionStore
-from scr.simulation.memory import Boundless
+from scr.simulation.memory import Boundless, Pooled
 from scr.simulation.serving import Request, Simulation
 
 
@@ -149,3 +149,15 @@ def test_a_record_that_the_limit_on_tokens_dropped_counts_as_evicted(turns, reas
         request = Request(SessionKey(name, cache_salt=name), prompt, len(prompt), settings)
         found.append(simulation.serve(request)[0].reason)
     assert found == reasons
+
+
+@pytest.mark.parametrize(("sessions", "size"), [(1, 8500), (4, 2200)])
+def test_a_modelled_pool_needs_no_room_for_second_copies(sessions, size):
+    settings = Settings(reuse="all", mention_tokens=0)
+    simulation = Simulation(Pooled(settings, False, 10_000), 16)
+    for turn in range(5):
+        for number in range(sessions):
+            whole = text(number, size + 1000)
+            prompt = np.array(whole[:100] + whole[100 + 200 * turn : size + 200 * turn])
+            report, _ = simulation.serve(Request(SessionKey(number), prompt, size, settings))
+            assert report.computed_tokens == (200 + 48 if turn else size)

@@ -53,9 +53,8 @@ def add_chunked_req(
         return add()
     hold = cache_of(adder).entries.hold_in(reservation) if reservation.spliced else None
     if hold:
-        hold.lend(
-            lacking=len(req.full_untruncated_fill_ids) - req.prefix_len - adder.rem_total_tokens
-        )
+        rest = len(req.full_untruncated_fill_ids) - req.prefix_len
+        hold.lend(lacking=rest - adder.rem_total_tokens)
     # Out of memory, SGLang still admits a whole chunk, which must then not be a longer one.
     unfinished = budget.charge_gaps(adder, reservation, add, lend=adder.rem_total_tokens > 0)
     if not budget.is_in(adder, req):
