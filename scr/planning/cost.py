@@ -10,6 +10,7 @@ from scr.flops import FlopModel
 from scr.spans import Gap, Span, gaps_within
 
 _CHUNK_TOKENS = 8192  # Of a longer gap, about so many share their pass with a span.
+_UNMEASURABLE = 10**10  # FLOPs. One token of a small model takes as many.
 
 
 def merge_gaps(spans: Sequence[Span], start: int, end: int, model: FlopModel) -> list[Span]:
@@ -27,13 +28,13 @@ def merge_gaps(spans: Sequence[Span], start: int, end: int, model: FlopModel) ->
 
 
 def pays(spans: Sequence[Span], start: int, end: int, model: FlopModel) -> bool:
-    """Return whether `[start, end)` is prefilled sooner with the spans than as stock would."""
+    """Return whether `[start, end)` is prefilled with the spans as soon as stock would do it."""
     stock = model.per_token * (end - start) + model.per_pair * _pairs(start, end, model)
     if 0 < start < model.expands_from:
         stock += model.absorbed_extra * _pairs(start, min(start + _CHUNK_TOKENS, end), model)
     else:
         stock += model.per_expansion * start
-    return sum(_gap(gap, model) for gap in gaps_within(spans, start, end)) < stock
+    return sum(_gap(gap, model) for gap in gaps_within(spans, start, end)) < stock + _UNMEASURABLE
 
 
 def _gap(gap: Gap, model: FlopModel) -> int:

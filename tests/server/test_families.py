@@ -44,8 +44,8 @@ def test_latent_attention_drops_a_plan_that_would_be_slower(lab, editor):
     with lab.serve("--page-size", 64, model=lab.model("deepseek_v3")) as running:
         session, old = running.session(), editor.text(300)
         session.send(old)
-        assert session.send(editor.text(400) + old[100:]).reason == "no_gain"
-        assert session.send(session.tokens[:100] + session.tokens[200:]).reused_tokens > 300
+        assert session.send(editor.text(1400) + old[100:]).reason == "no_gain"
+        assert session.send(session.tokens[:100] + session.tokens[200:]).reused_tokens > 1300
         # Its last page is a span, but only like a prefix.
         assert session.send(session.tokens + editor.text(300)).computed_tokens <= 301
 

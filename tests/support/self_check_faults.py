@@ -86,7 +86,7 @@ def snapshots_are_not_copied(patch):
 
 def window_keys_do_not_rotate(patch):
     move = EntryMover.move_windows
-    patch(EntryMover, "move_windows", lambda own, old, new, shift=0: move(own, old, new))
+    patch(EntryMover, "move_windows", lambda own, old, new, _=0, **how: move(own, old, new, **how))
 
 
 def attention_reads_past_the_window(patch):
