@@ -10,8 +10,8 @@ from scr.planning.select import Choice
 from scr.sessions.request import SessionRequest
 from scr.spans import total_length
 
-_TOKENS_AT_ONCE = 1 << 18  # Of the prompts that are planned in one of the scheduler's rounds,
-_PLAN_TOKENS = 1 << 15  # where each plan counts as so many more.
+_TOKENS_AT_ONCE = 1 << 18  # Of the prompts that are diffed in one of the scheduler's rounds,
+_DIFF_TOKENS = 1 << 15  # where each diff counts as so many more.
 
 
 def estimate_hits(waiting: Iterable[tuple[SessionRequest, Callable[[], Choice]]]) -> None:
@@ -23,4 +23,4 @@ def estimate_hits(waiting: Iterable[tuple[SessionRequest, Callable[[], Choice]]]
         if request.expected_hit is None and (choice := plan()).bounds:
             reused = total_length(choice.plan.spans)
             request.expected_hit = reused and choice.bounds.prefix_len + reused
-            budget -= _PLAN_TOKENS + choice.bounds.prompt_len
+            budget -= request.diffs * (_DIFF_TOKENS + choice.bounds.prompt_len)

@@ -90,6 +90,11 @@ class SessionRequest:
             self.seconds += time.perf_counter() - started
         return plans.choices[prefix_len]
 
+    @property
+    def diffs(self) -> int:
+        """Return with how many records it has been compared."""
+        return len(self._plans.matches)
+
     def forget_plans(self, *, diffs_too: bool = False) -> None:
         self._plans = _Plans({} if diffs_too else self._plans.matches)
 

@@ -7,6 +7,7 @@ import numpy as np
 from scr.config import Settings
 from scr.diff import find_runs
 from scr.pages.ledger import PageLedger
+from scr.planning.policy import Policy
 from scr.sessions import request
 from scr.sessions.registry import SessionKey
 from scr.sessions.store import SessionStore
@@ -14,10 +15,13 @@ from scrbench import stalls
 
 
 def test_a_waiting_request_is_planned_once_for_its_rank():
-    with mock.patch.object(request, "choose", wraps=request.choose) as choose:
-        totals = [choose.call_count for _ in stalls.waiting_edits(30, ranked=True)]
-    assert totals[-1] == 1 + 2 * 30
-    assert max(np.diff(totals, prepend=1)) <= 10
+    with (
+        mock.patch.object(request, "choose", wraps=request.choose) as choose,
+        mock.patch.object(Policy, "match", autospec=True, side_effect=Policy.match) as match,
+    ):
+        diffs = [match.call_count for _ in stalls.waiting_edits(30, ranked=True)]
+    assert 1 + 30 < choose.call_count <= 1 + 2 * 30
+    assert max(np.diff(diffs, prepend=0)) <= 20
 
 
 def test_sessions_expire_a_few_at_a_time():

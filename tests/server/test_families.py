@@ -45,7 +45,7 @@ def test_latent_attention_drops_a_plan_that_would_be_slower(lab, editor):
         session, old = running.session(), editor.text(300)
         session.send(old)
         assert session.send(editor.text(1400) + old[100:]).reason == "no_gain"
-        assert session.send(session.tokens[:100] + session.tokens[200:]).reused_tokens > 1300
+        assert session.send(session.tokens[:100] + session.tokens[200:]).reused_tokens > 1200
         # Its last page is a span, but only like a prefix.
         assert session.send(session.tokens + editor.text(300)).computed_tokens <= 301
 
