@@ -9,8 +9,9 @@ from scr_kernels.overlap import as_words, carry_over
 
 _TILE_BYTES = 1 << 20  # Of keys. On a CPU, a tile is read, rotated and written within the cache.
 
+_Slots = torch.Tensor | slice
 # Sources, targets, the angles unless they are 0, and an anchor.
-_Tile = tuple[torch.Tensor, torch.Tensor, torch.Tensor | None, Anchor | None]
+_Tile = tuple[_Slots, _Slots, torch.Tensor | None, Anchor | None]
 
 
 class TorchRelocator:
@@ -25,15 +26,15 @@ class TorchRelocator:
         for layer, rope in enumerate(layers.ropes):
             values, keys = as_words(layers.values[layer]), as_words(layers.keys[layer])
             for sources, targets, angles, anchor in tiles:
-                values.index_copy_(0, targets, values.index_select(0, sources))
-                moved = keys.index_select(0, sources)
+                _write(values, targets, _read(values, sources, targets))
+                moved = _read(keys, sources, targets)
                 rotary = moved.view(layers.dtype)[..., : 2 * rope.pairs]
                 if rope.pairs and anchor and layers.anchors is not None:
                     _exchange(rotary, layers.anchors[layer, ..., : 2 * rope.pairs], anchor)
                 if rope.pairs and angles is not None:
                     cos, sin = angles[layers.distinct_ropes.index(rope), :, : rope.pairs]
                     _rotate(rotary, rope, cos, sin)
-                keys.index_copy_(0, targets, moved)
+                _write(keys, targets, moved)
 
     def _tiles(self, moves: Moves) -> Iterator[_Tile]:
         layers, start = self._layers, 0
@@ -43,8 +44,28 @@ class TorchRelocator:
             for done in range(0, length, size):
                 part = slice(start + done, start + min(done + size, length))
                 place = anchor and anchor._replace(row=anchor.row + done)
-                yield moves.sources[part], moves.targets[part], own if shift else None, place
+                slots = _as_slices(moves.sources[part], moves.targets[part])
+                yield *slots, own if shift else None, place
             start += length
+
+
+def _as_slices(sources: torch.Tensor, targets: torch.Tensor) -> tuple[_Slots, _Slots]:
+    """Consecutive slots are copied directly, where others are gathered and then scattered."""
+    if bool((torch.stack([sources, targets]).diff() != 1).any()):
+        return sources, targets
+    source, target = int(sources[0]), int(targets[0])
+    return slice(source, source + len(sources)), slice(target, target + len(targets))
+
+
+def _read(buffer: torch.Tensor, sources: _Slots, targets: _Slots) -> torch.Tensor:
+    if isinstance(sources, slice):
+        return buffer[targets].copy_(buffer[sources])
+    return buffer.index_select(0, sources)
+
+
+def _write(buffer: torch.Tensor, targets: _Slots, rows: torch.Tensor) -> None:
+    if not isinstance(targets, slice):  # Otherwise `_read` has put them there.
+        buffer.index_copy_(0, targets, rows)
 
 
 def _exchange(rotary: torch.Tensor, anchors: torch.Tensor, anchor: Anchor) -> None:

@@ -75,6 +75,19 @@ def test_equals_the_twin(geometry, dtype):
         assert torch.equal(values[moves().targets], before.values[layer].float()[moves().sources])
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float8_e4m3fn], ids=str)
+@pytest.mark.parametrize("geometry", GEOMETRIES)
+@pytest.mark.parametrize("target", [0, 10, 30, 200])
+def test_the_twin_moves_consecutive_slots_as_it_does_others(geometry, dtype, target):
+    sources, targets = (start + torch.arange(90, device=DEVICE) for start in (10, target))
+    expected, actual = pool(geometry, dtype), pool(geometry, dtype)
+    TorchRelocator(expected)(Moves(sources.flip(0), targets.flip(0), [90], [77], overlaps=True))
+    TorchRelocator(actual)(Moves(sources, targets, [90], [77], overlaps=target < 100))
+    buffers = ([*each.keys, *each.values] for each in (actual, expected))
+    for found, wanted in zip(*buffers, strict=True):
+        assert torch.equal(found.float(), wanted.float())
+
+
 @pytest.mark.parametrize("relocator", [TorchRelocator, TritonRelocator])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float8_e4m3fn], ids=str)
 @pytest.mark.parametrize("geometry", ["awkward sizes", "partial", "latent"])
