@@ -37,7 +37,7 @@ def turns(
 
     As under Qwen3's template, reasoning goes once a user speaks again.
     """
-    opening = {role: renderer.encode(f"<|im_start|>{role}\n") for role, *_ in shape.messages}
+    opening = {str(role): renderer.encode(f"<|im_start|>{role}\n") for role, *_ in shape.messages}
     marks = "<|im_end|>", "<think>", "</think>", PLACEHOLDER
     close, think, thought, placeholder = map(renderer.encode, marks)
     chat: list[tuple[str, list[Tokens]]] = []  # Each message's reasoning and content.

@@ -61,14 +61,14 @@ class Settings(BaseSettings):
         ge=0,
         le=MAX_REPAIR_TOKENS,
         description="tokens recomputed at the start of each span that follows a change; "
-        "unless it is set, small and many changes get fewer, as do cleared results",
+        "unless it is set, small and many changes get fewer, as do results cleared on each turn",
     )
     mention_tokens: int = Field(
         default=96,
         ge=0,
         le=MAX_REPAIR_TOKENS,
         description="most tokens recomputed where later text mentions what an edit changed; "
-        "unless it is set, none after cleared results in a long chat",
+        "unless it is set, none where results are cleared on each turn",
     )
     tail_tokens: int = Field(
         default=16,

@@ -2,7 +2,8 @@
 
 Two kinds pay: a run's *head*, its first tokens after a change, and later *mentions* of the change.
 A model draws conclusions as it prefills, and keeps them in the entries of the text that asks.
-Where used-up text goes, those conclusions still hold, so the repair is *light*.
+Where used-up text goes turn after turn, a full repair would add a fifth to the new text, so it is
+*light*.
 """
 
 from collections.abc import Iterator, Sequence
@@ -29,7 +30,8 @@ _COUNTED_TOKENS = 2048  # Recurrence is measured per so many.
 _RECURRING = 2.5
 _LEAST_SCORE = 5.5
 _USED_UP = frozenset({Edit.TOOL_OUTPUT, Edit.REASONING})
-_SHORT_TEXT = 384  # Surviving tokens, of which a full repair reaches enough to change answers.
+_LIGHT_HEAD = 18
+_SHORT_TEXT = 384  # Surviving tokens. A full repair reaches so much of these that it always pays.
 
 
 class _Change(NamedTuple):
@@ -45,7 +47,7 @@ def head_lengths(match: Match, settings: Settings) -> list[int]:
     full = settings.repair_tokens
     if not settings.sizes_repair:
         return [full] * len(match.runs)
-    full //= 2 if _is_light(match) else 1
+    full = _LIGHT_HEAD if _is_light(match) else full
     # Where nothing was removed or added, text has moved, and all that precedes the run is new.
     sizes = [len(old) + len(new) or full for _, old, new in _changes(match)]
     wanted = [min(full // 2 + size, full) for size in sizes]
@@ -92,7 +94,7 @@ def without_mentions(
 
 def _is_light(match: Match) -> bool:
     used_up = bool(match.edits) and _USED_UP.issuperset(match.edits)
-    return used_up and match.covered - match.common > _SHORT_TEXT
+    return used_up and match.record.edited and match.covered - match.common > _SHORT_TEXT
 
 
 def _stub(reused: NDArray[np.bool_], shortest: int) -> int:

@@ -93,6 +93,7 @@ class Record:
     anchors: tuple[Anchored, ...] = ()
     images: Images = ()
     following: int | None = None  # The token after its last, if one is known.
+    edited: bool = False  # Its request reused spans after an edit.
     superseded: bool = False
     parked: Parked | None = None
     origin: Origin | None = None  # Only on a hybrid.

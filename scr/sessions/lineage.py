@@ -29,6 +29,7 @@ class Lineage(NamedTuple):
             source, target = slice(span.source, span.source_end), slice(span.target, span.end)
             record.moves[target] = old.moves[source] + (match.rotation(span) != 0)
             record.ages[target] = old.ages[source] + match.follows_edit(span)
+        record.edited = self.plan.reuses_after_edit(match)
         record.exact_len = min(self.plan.exact_len, record.length)
 
     def snapshots(self) -> list[Snapshot]:

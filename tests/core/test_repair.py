@@ -96,23 +96,25 @@ def test_a_head_is_sized_by_its_change_unless_it_is_set():
 
 
 @pytest.mark.parametrize(
-    ("edits", "end", "options", "head", "mentions"),
+    ("edits", "again", "end", "options", "head", "mentions"),
     [
-        ("tool_output", 1000, {}, 24, 0),
-        ("reasoning tool_output", 1000, {}, 24, 0),
-        ("tool_output", 580, {}, 48, 24),
-        ("tool_output old_turns", 1000, {}, 48, 24),
-        ("tool_output correction", 1000, {}, 48, 24),
-        ("", 1000, {}, 48, 24),
-        ("tool_output", 1000, {"mention_tokens": 96, "repair_tokens": 48}, 48, 24),
+        ("tool_output", True, 1000, {}, 18, 0),
+        ("reasoning tool_output", True, 1000, {}, 18, 0),
+        ("tool_output", False, 1000, {}, 48, 24),
+        ("tool_output", True, 580, {}, 48, 24),
+        ("tool_output old_turns", True, 1000, {}, 48, 24),
+        ("tool_output correction", True, 1000, {}, 48, 24),
+        ("", True, 1000, {}, 48, 24),
+        ("tool_output", True, 1000, {"mention_tokens": 96, "repair_tokens": 48}, 48, 24),
     ],
 )
-def test_the_repair_is_light_where_used_up_text_goes_before_much_other(
-    edits, end, options, head, mentions
+def test_the_repair_is_light_where_used_up_text_goes_from_a_long_chat_again(
+    edits, again, end, options, head, mentions
 ):
     old, options = chat(RED, at500=RED)[:end], Settings(**options)
     new = old[:100] + old[200:]
     match = replace(match_of(old, new, options), edits=tuple(map(Edit, edits.split())))
+    match.record.edited = again
     result = make_plan(match, Bounds(len(new), 100, len(new) - 1, len(old), 9), options)
     assert (result.start - 100, result.mention_tokens) == (head, mentions)
 
