@@ -64,21 +64,23 @@ def test_a_request_waits_for_one_chunk_and_the_refresh_goes_on(refreshing, edito
 
 
 @pytest.mark.parametrize(
-    "setup",
+    ("setup", "states"),  # Without a buffer the tree takes more of them, and a refresh evicts none.
     [
-        pytest.param("extra_buffer --page-size 16", marks=pytest.mark.release),
-        pytest.param("no_buffer --disable-overlap-schedule", marks=pytest.mark.slow),
+        pytest.param("extra_buffer --page-size 16", 13, marks=pytest.mark.release),
+        pytest.param("no_buffer --disable-overlap-schedule", 18, marks=pytest.mark.slow),
     ],
 )
-def test_a_hybrid_is_exact_after_a_pause_that_was_interrupted_at_every_chunk(lab, editor, setup):
+def test_a_hybrid_is_exact_after_a_pause_that_was_interrupted_at_every_chunk(
+    lab, editor, setup, states
+):
     flags = ["--scr-refresh", "idle", "--scr-refresh-chunk-tokens", CHUNK, "--enable-metrics"]
     flags += ["--max-running-requests", 1, "--mamba-radix-cache-strategy", *setup.split()]
     env = {"TEST_PATCH": "support.faults:refresh_waits_for_a_request"}
     with lab.serve(
-        *flags, "--max-mamba-cache-size", 13, model=lab.model("qwen3_5"), env=env
+        *flags, "--max-mamba-cache-size", states, model=lab.model("qwen3_5"), env=env
     ) as running:
         session, seen = running.session(cache_salt="salt"), [0]
-        session.send(editor.text(900))  # More chunks than there are states.
+        session.send(editor.text(900))  # More chunks than there are free states.
         for _ in range(2):
             # The oracle holds the second edit to a splice from an exact transcript.
             assert session.send(session.tokens[:70] + session.tokens[90:], 40).approximate_tokens

@@ -32,7 +32,7 @@ def started(request, lab, tmp_path_factory):
     flags += [*more.split(), *FIXED_REPAIR, "--max-total-tokens", POOL]
     flags += ["--max-running-requests", 2, "--max-mamba-cache-size", 24, "--enable-metrics"]
     with lab.serve(*flags, model=model) as running:
-        running.has_host = HICACHE in more
+        running.has_host, running.has_windows = HICACHE in more, family == "gpt_oss"
         yield running
 
 
@@ -58,12 +58,13 @@ def test_a_session_that_fills_the_pool_is_reused_on_each_turn(server, editor):
 def test_spans_that_move_both_ways_over_several_chunks(server, editor):
     session = server.session()
     session.send(editor.text(LONG))
-    for _ in range(2):
+    # A full window pool keeps only the last window of a span, so the next may have to end early.
+    for least in (1500, 1000 if server.has_windows else 1500):
         old = session.tokens
         prompt = old[:70] + old[1500:] + editor.text(150) + old[800:1400] + editor.text(150)
         report = session.send(prompt + old[300:800] + editor.text(20))
         assert sum(span.shift != 0 for span in report.spans) == 3
-        assert report.reused_tokens > 1500
+        assert report.reused_tokens > least
 
 
 def test_a_compaction_of_text_that_has_branches_in_the_tree(server, editor):
