@@ -31,7 +31,7 @@ _RECURRING = 2.5
 _LEAST_SCORE = 5.5
 _USED_UP = frozenset({Edit.TOOL_OUTPUT, Edit.REASONING})
 _LIGHT_HEAD = 18
-_SHORT_TEXT = 384  # Surviving tokens. A full repair reaches so much of these that it always pays.
+_SHORT_TEXT = 384  # Surviving tokens. A full repair reaches much of so short a text.
 
 
 class _Change(NamedTuple):

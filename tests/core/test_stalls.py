@@ -19,8 +19,10 @@ def test_a_waiting_request_is_planned_once_for_its_rank():
         mock.patch.object(request, "choose", wraps=request.choose) as choose,
         mock.patch.object(Policy, "match", autospec=True, side_effect=Policy.match) as match,
     ):
-        diffs = [match.call_count for _ in stalls.waiting_edits(30, ranked=True)]
-    assert 1 + 30 < choose.call_count <= 1 + 2 * 30
+        rounds = stalls.waiting_edits(30, ranked=True)
+        plans, diffs = np.array([(choose.call_count, match.call_count) for _ in rounds]).T
+    assert plans[-1] == 1 + 2 * 30
+    assert max(np.diff(plans, prepend=1)) <= 10
     assert max(np.diff(diffs, prepend=0)) <= 20
 
 
