@@ -165,7 +165,7 @@ def soak(args: argparse.Namespace, model: Path, started: server.Server) -> None:
             if tenth in (2, 7):
                 client.flush()
             # SGLang would load the target's file into a separate draft too.
-            if tenth == 3 and args.speculate not in ("EAGLE", "EAGLE3"):
+            if tenth == 3 and args.speculate in (None, "NEXTN", "NGRAM"):
                 client.post("/update_weights_from_disk", model_path=str(model), flush_cache=False)
 
     # It fits only if nothing has leaked.

@@ -30,6 +30,7 @@ from scrbench.sight import Sight
 
 # On a logprob. GPU kernels take no float32, and the others round by about this much.
 TOLERANCES = {"float32": 1e-3, "float16": 5e-2, "fp8_e4m3": 5e-2}
+_NO_ENTRIES = ("linear_attention", "mlp", "moe")
 
 # By attention layer: its two cached tensors, each [1, heads, tokens, size].
 Entries = dict[int, tuple[torch.Tensor, torch.Tensor]]
@@ -64,6 +65,7 @@ class Oracle:
         self._config = self.model.config.get_text_config()
         self._kinds = getattr(self._config, "layer_types", None) or []
         self.linear_layers = [i for i, kind in enumerate(self._kinds) if kind == "linear_attention"]
+        self._without_entries = [i for i, kind in enumerate(self._kinds) if kind in _NO_ENTRIES]
         # For latent attention, Transformers caches the rotary part second.
         self._rotary_part = int(hasattr(self._config, "kv_lora_rank"))
 
@@ -153,7 +155,7 @@ class Oracle:
         return DynamicCache(config=self._config if self.linear_layers else None)
 
     def _entries(self, cache: Any) -> Entries:
-        layers = (item for item in enumerate(cache.layers) if item[0] not in self.linear_layers)
+        layers = (item for item in enumerate(cache.layers) if item[0] not in self._without_entries)
         return {index: (layer.keys, layer.values) for index, layer in layers}
 
     def _decoding(self) -> AbstractContextManager[object]:
@@ -183,8 +185,13 @@ class Oracle:
         self, keys: torch.Tensor, old: torch.Tensor, new: torch.Tensor, layer: int
     ) -> torch.Tensor:
         """Undo the rotation of the source positions, and apply that of the target's."""
-        apply = sys.modules[type(self.model.get_decoder()).__module__].apply_rotary_pos_emb
-        rotary = self.model.get_decoder().rotary_emb
+        code = sys.modules[type(self.model.get_decoder()).__module__]
+        decoder = self.model.get_decoder()
+        rotary = getattr(decoder, "model", decoder).rotary_emb
+        if hasattr(code, "apply_rotary_emb"):  # Llama 4 multiplies by complex numbers.
+            turn, keys = rotary(keys, new) / rotary(keys, old), keys.transpose(1, 2)
+            return torch.as_tensor(code.apply_rotary_emb(keys, keys, turn)[1]).transpose(1, 2)
+        apply = code.apply_rotary_pos_emb
         per_kind = "layer_type" in inspect.signature(rotary.forward).parameters
 
         def angles(positions: torch.Tensor) -> Any:

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from scr.config import DEFAULT_MODEL
 from scrbench import vision
 
-_COMMON = {
+COMMON = {
     "hidden_size": 64,
     "intermediate_size": 128,
     "num_hidden_layers": 3,
@@ -112,6 +112,61 @@ FAMILIES: dict[str, dict[str, Any]] = {
     "qwen3_5_moe": {"model_type": "qwen3_5_moe_text", **_QWEN3_5, **_EXPERTS},
     "qwen3_5_moe_vision": {"model_type": "qwen3_5_moe_text", **_QWEN3_5, **_EXPERTS},
     "qwen3_next": {"model_type": "qwen3_next", **_HYBRID, **_EXPERTS},
+    "nemotron_h": {
+        "model_type": "nemotron_h",
+        "num_hidden_layers": 6,
+        "hybrid_override_pattern": "M*EM*E",
+        "mamba_num_heads": 4,
+        "mamba_head_dim": 32,
+        "ssm_state_size": 16,
+        "n_groups": 2,
+        "chunk_size": 128,
+        "time_step_min": 1e-9,  # Transformers clamps a prompt's steps to this, and SGLang does not.
+        "time_step_floor": 0.02,
+        "n_routed_experts": 4,
+        "moe_intermediate_size": 32,
+        "moe_shared_expert_intermediate_size": 32,
+        "rescale_prenorm_residual": False,
+    },
+    "granite_h": {
+        "model_type": "granitemoehybrid",
+        "hidden_size": 256,  # Its heads' size follows from this.
+        "num_hidden_layers": 4,
+        "layer_types": ["linear_attention", "full_attention"] * 2,
+        "position_embedding_type": "nope",
+        "attention_multiplier": 0.05,
+        "mamba_n_heads": 8,
+        "mamba_d_state": 16,
+        "num_local_experts": 4,
+        "shared_intermediate_size": 32,
+        "initializer_range": 0.05,
+    },
+    "kimi_linear": {
+        "model_type": "kimi_linear",
+        "num_hidden_layers": 4,
+        "num_key_value_heads": 4,
+        "linear_attn_config": {
+            "kda_layers": [1, 3],
+            "full_attn_layers": [2, 4],
+            "num_heads": 4,
+            "head_dim": 32,
+            "short_conv_kernel_size": 4,
+        },
+        "qk_nope_head_dim": 32,
+        "v_head_dim": 32,
+        "mla_use_nope": True,
+        "first_k_dense_replace": 4,
+        "moe_layer_freq": 1,
+    },
+    "llama4": {
+        "model_type": "llama4_text",
+        "num_hidden_layers": 4,
+        "intermediate_size_mlp": 128,
+        "num_local_experts": 4,
+        "attention_chunk_size": 128,
+        "floor_scale": 128,
+        "use_qk_norm": False,  # Off CUDA, SGLang computes it in bfloat16.
+    },
     "minimax_m2": {
         "model_type": "minimax_m2",
         "num_local_experts": 4,
@@ -148,12 +203,13 @@ _WITH_VISION = {
     "qwen3_5_vision": vision.qwen,
     "qwen3_5_moe_vision": vision.qwen,
     "gemma4": vision.gemma,
+    "llama4": vision.llama,
     "ministral3": vision.mistral,
 }
 
 
 def build(family: str, folder: Path, seed: int = 0, **changes: Any) -> Path:
-    settings = {**_COMMON, **FAMILIES[family], **changes}
+    settings = {**COMMON, **FAMILIES[family], **changes}
     torch.manual_seed(seed)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**settings))
     for name, weight in model.named_parameters():
@@ -169,7 +225,21 @@ def build(family: str, folder: Path, seed: int = 0, **changes: Any) -> Path:
         return _WITH_VISION[family](model, folder)
     model.save_pretrained(folder)
     _tokenizer().save_pretrained(folder)
+    _as_published(settings, folder)
     return folder
+
+
+def _as_published(settings: dict[str, Any], folder: Path) -> None:
+    """Transformers saves these two with other names than their makers, and SGLang, use."""
+    if pattern := settings.get("hybrid_override_pattern"):
+        config = json.loads((folder / "config.json").read_bytes())
+        config = {name: value for name, value in config.items() if "block_type" not in name}
+        config |= {"hybrid_override_pattern": pattern, "mamba_n_groups": config["n_groups"]}
+        (folder / "config.json").write_text(json.dumps(config))
+    if settings["model_type"] == "kimi_linear":
+        weights = load_file(file := folder / "model.safetensors")
+        renamed = {name.replace("block_sparse_moe", "mlp"): own for name, own in weights.items()}
+        save_file(renamed, file, {"format": "pt"})
 
 
 @cache

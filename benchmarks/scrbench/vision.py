@@ -30,6 +30,12 @@ _MISTRAL_MARKS = {
     "image_break_token": "[IMG_BREAK]",
     "image_end_token": "[IMG_END]",
 }
+_LLAMA_MARKS = {
+    "image_token": "<|patch|>",
+    "boi_token": "<|image_start|>",
+    "eoi_token": "<|image_end|>",
+    "fake_image_token": "<|image|>",
+}
 _QWEN_TEMPLATE = """\
 {%- for message in messages %}<|im_start|>{{ message.role }}
 {% if message.content is string %}{{ message.content }}
@@ -92,15 +98,32 @@ def mistral(text: Any, folder: Path) -> Path:
     return folder
 
 
+def llama(text: Any, folder: Path) -> Path:
+    """Build Llama 4 as it ships."""
+    encoder = {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 128}
+    encoder |= {"num_attention_heads": 2, "patch_size": 14, "image_size": 56}
+    encoder |= dict.fromkeys(("vision_output_dim", "projector_input_dim"), 64)
+    _save("llama4", text, {**encoder, "projector_output_dim": 64}, _LLAMA_MARKS, folder)
+    tiles = {"image_processor_type": "Llama4ImageProcessor", "size": {"height": 56, "width": 56}}
+    settings = {"processor_class": "Llama4Processor", "image_processor": tiles}
+    (folder / "processor_config.json").write_text(json.dumps(settings))
+    return folder
+
+
 def _save(
     kind: str, text: Any, encoder: Mapping[str, Any], marks: Mapping[str, str], folder: Path
 ) -> None:
     ids = {f"{name}_id": number for number, name in enumerate(marks, _FIRST_MARK)}
+    if kind == "llama4":
+        ids = {name.replace("_id", "_index"): number for name, number in ids.items()}
     parts = {"text_config": text.config.to_dict(), "vision_config": dict(encoder)}
     parts["tie_word_embeddings"] = text.config.tie_word_embeddings
     model = AutoModelForImageTextToText.from_config(AutoConfig.for_model(kind, **parts, **ids))
-    model.model.language_model.load_state_dict(text.model.state_dict())
-    model.lm_head.load_state_dict(text.lm_head.state_dict())
+    if kind == "llama4":
+        model.language_model.load_state_dict(text.state_dict())
+    else:
+        model.model.language_model.load_state_dict(text.model.state_dict())
+        model.lm_head.load_state_dict(text.lm_head.state_dict())
     model.save_pretrained(folder)
 
     tokenizer = AutoTokenizer.from_pretrained(DEFAULT_MODEL)

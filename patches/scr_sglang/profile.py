@@ -47,6 +47,8 @@ def loaded(runner: Any) -> LoadedProfile:
         hybrid=known.hybrid,
         checkpoint_grid=grid,
         images=known.images and sees and not any(flags.get(name) for name in _IMAGE_FLAGS),
+        chunked=known.chunked,
+        rotates=known.rotates,
         flops=flops,
         varying_ropes=(*known.varying_ropes, *rope.unreadable(runner.model)),
         name=runner.model_config.hf_config.architectures[0],

@@ -14,6 +14,7 @@ from scr.spans import NOWHERE, Gap, Span
 # Every move rounds the keys again. By KV dtype: the moves after which a token is recomputed,
 # unless it has an anchor.
 MAX_MOVES = {"float32": 10_000, "float16": 128, "bfloat16": 16, "float8_e4m3fn": 2}
+UNLIMITED_MOVES = 1 << 16  # For a model without RoPE. It is more than a record can count.
 
 
 @dataclass(frozen=True, slots=True)

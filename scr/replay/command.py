@@ -13,7 +13,7 @@ from rich.console import Console
 from scr.config import DEFAULT_MODEL, InvalidInputError, Settings
 from scr.flags import add_flags, given_flags
 from scr.flops import FlopModel
-from scr.planning.plan import MAX_MOVES
+from scr.planning.plan import MAX_MOVES, UNLIMITED_MOVES
 from scr.profile import Profile
 from scr.replay.analysis import Analysis, Limits
 from scr.replay.entry import Notes
@@ -84,6 +84,8 @@ def _limits(dtype: str, settings: Settings, profile: Profile, live: LiveServer |
         own = live.info["scr"]
         flops = FlopModel(**own["flops"]) if own["flops"] else None
         return Limits(own["max_moves"], own["anchor_tokens"], flops)
+    if not profile.rotates:
+        return Limits(UNLIMITED_MOVES, 0, profile.flops)
     anchors = _ANCHORS_WITHOUT_A_SERVER if settings.anchor_bytes(dtype) else 0
     return Limits(MAX_MOVES[dtype], anchors, profile.flops)
 

@@ -17,7 +17,9 @@ from scrbench.oracle import TOLERANCES
 pytestmark = [pytest.mark.cpu_only, pytest.mark.xdist_group("cards")]
 
 COMMANDS = ACCEPTED | PLAIN
-LAUNCHES = [(name, card) for name in COMMANDS for card in MEMORY]
+# SGLang has the first one's backend for one card, and no other backend keeps Llama 4's chunks.
+ONLY_ON = {"kimi-k2-tokenspeed": 100, "llama4": 90}
+LAUNCHES = [(n, card) for n in COMMANDS for card in MEMORY if ONLY_ON.get(n, card) == card]
 # Every backend, and each wiring of FlashInfer's two. True if it also runs on the second release.
 IN_CI = {
     ("gemma3", 120): True,
@@ -28,6 +30,7 @@ IN_CI = {
     ("gemma4", 90): False,
     ("devstral-small-2", 100): False,
     ("kimi-k2", 100): False,
+    ("llama4", 90): False,
 }
 CLASSES = {
     "fa3": "FlashAttentionBackend",
@@ -35,12 +38,15 @@ CLASSES = {
     "triton": "TritonAttnBackend",
     "trtllm_mha": "TRTLLMHAAttnBackend",
     "trtllm_mla": "TRTLLMMLABackend",
+    "cutedsl_mla": "CuteDslMLAPrefillBackend",
 }
 # On sm_80, sm_90, sm_100 and sm_120, as docs/support.md has them.
 USUAL = ["flashinfer", "fa3", "trtllm_mha", "flashinfer"]
 UNUSUAL = {
     "qwen3.8": ["flashinfer"] * 4,
-    "gemma4": ["triton", "triton", "trtllm_mha", "triton"],
+    "kimi-k2-tokenspeed": ["cutedsl_mla"],
+    "llama4": ["fa3"],
+    **{n: ["triton", "triton", "trtllm_mha", "triton"] for n in ("gemma4", "gemma4-latency")},
     **{n: ["triton", "fa3", "trtllm_mha", "triton"] for n in ("gpt-oss", "gpt-oss-draft")},
     **{n: ["triton", "fa3", "trtllm_mla", "triton"] for n in ("kimi-k2", "kimi-k2-throughput")},
     **{
@@ -61,13 +67,15 @@ def command(lab, tmp_path_factory):
     """Gives a command's model and flags."""
 
     @cache
-    def with_draft(family, algorithm):
+    def with_draft(family, algorithm, bias):
         llama = lab.model() if algorithm == "EAGLE3" else None
-        return drafts.build(algorithm, lab.model(family), tmp_path_factory.mktemp("m"), llama=llama)
+        folder = tmp_path_factory.mktemp("m")
+        return drafts.build(algorithm, lab.model(family), folder, llama=llama, bias=bias)
 
     def build(name):
         family, flags, draft = COMMANDS[name]
-        model, more = with_draft(family, draft) if draft else (lab.model(family), [])
+        bias = 1 if "fp8" in flags else 20  # It multiplies the cache's rounding too.
+        model, more = with_draft(family, draft, bias) if draft else (lab.model(family), [])
         return model, [*flags.split(), *map(str, more)]
 
     return build
@@ -91,9 +99,9 @@ def test_no_command_is_refused_and_each_card_gets_its_backend(verdicts):
     assert {
         launch: found["refusal"] for launch, found in verdicts.items() if found["refusal"]
     } == {}
-    found = {
-        n: [verdicts[n, card]["flags"]["attention_backend"] for card in MEMORY] for n in COMMANDS
-    }
+    found = {name: [] for name in COMMANDS}
+    for (name, _), verdict in verdicts.items():
+        found[name].append(verdict["flags"]["attention_backend"])
     assert found == {name: UNUSUAL.get(name, USUAL) for name in COMMANDS}
 
 

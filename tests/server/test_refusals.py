@@ -16,9 +16,8 @@ def refusal(resolved, given=None):
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        ("enable_linear_replayssm_spec", True),
-        ("disaggregation_mode", "prefill"),
-        ("pp_size", 2),
+        ("enable_linear_replayssm", True),
+        ("dcp_size", 2),
     ],
 )
 def test_a_guarded_flag(name, value):
@@ -71,7 +70,8 @@ MODELS = {
         "architectures": ["LlamaForCausalLM"],
         "rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4},
     },
-    "nemotron_h": {"architectures": ["NemotronHForCausalLM"]},
+    "falcon_h1": {"architectures": ["FalconH1ForCausalLM"], "mamba_d_state": 256},
+    "llama4_text": {"architectures": ["Llama4ForCausalLM"], "attention_chunk_size": 8192},
 }
 
 
@@ -84,7 +84,7 @@ def test_advice_only_where_it_helps(lab):
     assert in_file == {kind for kind in found if found[kind].endswith("without Suffix Cache Reuse")}
     hopeless = {
         "deepseek_v32": "sparse-attention indexer",
-        "nemotron_h": "recurrent layers",
+        "falcon_h1": "recurrent layers",
     }
     for kind, cause in hopeless.items():
         assert f"does not support the {cause}" in found[kind]
@@ -93,5 +93,10 @@ def test_advice_only_where_it_helps(lab):
     assert "with a sliding-window pool: drop the flag;\n  nor the attention" in found["gpt_oss"]
     for cause in ("NGRAM of breadth 1", "without chunked prefill", "strategy novel"):
         assert cause in found["qwen3_next"]
+    for cause in ("flex_attention: set --attention-backend fa3", "speculation with chunked"):
+        assert cause in found["llama4_text"]
+    lagging = {"mamba_radix_cache_strategy": "no_buffer", "enable_linear_replayssm_spec": True}
+    hybrid = lab.call("support.configs:refusals", {"qwen3_next": MODELS["qwen3_next"]}, lagging)
+    assert "--enable-linear-replayssm-spec with no_buffer: set" in hybrid["qwen3_next"]
     assert "the dynamic position embedding" in found["llama"]
     assert "which is not a decoder that generates" in found["bert"]

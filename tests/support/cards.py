@@ -23,6 +23,8 @@ STAND_INS = {
     "moe_runner_backend": "triton",
     "speculative_moe_runner_backend": "triton",
     "mem_fraction_static": 0.6,
+    "hicache_io_backend": "direct",
+    "hicache_mem_layout": "page_first_direct",
     "sleep_on_idle": True,
     "flashinfer_allreduce_fusion_backend": None,
 }

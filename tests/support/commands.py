@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 STRATEGY = "--mamba-radix-cache-strategy extra_buffer"
 LAZY = f"{STRATEGY}_lazy"
+AGENTIC = "--enable-hierarchical-cache --enable-linear-replayssm-spec --kv-cache-dtype fp8_e4m3"
 
 
 class Command(NamedTuple):
@@ -33,6 +34,11 @@ ACCEPTED = {
     "kimi-k2-throughput": Command("deepseek_v3", "--tp 2 --attn-dp-size 2"),
     "minimax-m2": Command("minimax_m2", "--tp 2"),
     "devstral-small-2": Command("ministral3"),
+    "qwen3.5-agentic": Command("qwen3_5_vision", AGENTIC, "NEXTN"),
+    "gemma4-latency": Command("gemma4", "", "ASSISTANT"),
+    "nemotron-3": Command("nemotron_h", "--tp 2"),
+    "llama4": Command("llama4", "--tp 2 --enable-multimodal"),
+    "kimi-k2-tokenspeed": Command("deepseek_v3", "--attention-backend tokenspeed_mla"),
 }
 # Not in the cookbook: an ordinary model, one with windows, and one without a native class.
 PLAIN = {name: Command(name) for name in ("llama", "gemma3", "smollm3")}

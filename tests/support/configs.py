@@ -20,13 +20,13 @@ FLAGS = {
 }
 
 
-def refusals(configs):
+def refusals(configs, flags=None):
     found = {}
     for kind, fields in configs.items():
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "config.json").write_text(json.dumps({"model_type": kind, **fields}))
             try:
-                refusal.refuse(models.in_config(ModelConfig(folder), FLAGS))
+                refusal.refuse(models.in_config(ModelConfig(folder), FLAGS | (flags or {})))
             except UnsupportedError as error:
                 found[kind] = str(error)
     return found

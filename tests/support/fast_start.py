@@ -28,7 +28,8 @@ from scr_sglang.cpu import mode
 
 MODELS = ("llama", "mistral", "qwen2", "qwen3", "gemma3", "gemma4", "gpt2", "gpt_oss")
 MODELS += ("deepseek_v2", "minimax_m2", "ministral3", "pixtral", "transformers")
-PROCESSORS = ("gemma4", "llava", "pixtral", "qwen_vl", "transformers_auto")
+MODELS += ("nemotron_h", "granitemoe", "kimi_linear", "mllama4")
+PROCESSORS = ("gemma4", "llava", "mllama4", "pixtral", "qwen_vl", "transformers_auto")
 
 
 def import_sglang():

@@ -49,7 +49,26 @@ def trtllm():
     for module in (dense, latent):
         module.flashinfer = types.SimpleNamespace(prefill=gpu_kernels, decode=gpu_kernels)
         module.make_persistent_multi_ctas_kv_counter_buffer = lambda *_, **__: None
+    dense.TRTLLMHAAttnBackend._should_use_fused_fp8_path = lambda *_, **__: False
     latent._jit_fixup_module = latent.fixup_zero_kv_rows = lambda *_: None
+
+
+def cutedsl():
+    """Its kernels round queries and expanded keys to fp8 too. These round only the cache."""
+    from sglang.srt.models.deepseek_v2 import DeepseekMHAForwardMixin
+
+    trtllm()
+    own, latent = backend_module("cutedsl_mla"), backend_module("trtllm_mla")
+    own.CuteDslMLAPrefillBackend._fused_rope_fp8_quantize = staticmethod(gpu_kernels.rope_and_pack)
+    own.mla_kv_pack_quantize_fp8 = lambda k, k_rope, v, **_: (gpu_kernels.packed(k, k_rope), v)
+    own.fp8_quantize, own.is_arch_support_pdl = lambda x, **_: x, bool
+    latent._quantize_fp8_qkv = lambda q, k, v, layer: (q, k, v, 1.0, 1.0)
+    latent_part = DeepseekMHAForwardMixin._get_mla_kv_buffer  # It would be read in bfloat16.
+    DeepseekMHAForwardMixin._get_mla_kv_buffer = lambda layer, slots, _, *more: latent_part(
+        layer, slots, torch.float32, *more
+    )
+    latent.can_use_set_mla_kv_concat_q_fp8 = bool
+    latent.mla_quantize_and_rope_for_fp8 = gpu_kernels.rope_for_decoding
 
 
 def triton():
@@ -67,12 +86,24 @@ def minimax_norm():
     minimax_m2.rms_apply_serial = gpu_kernels.rms_apply_serial
 
 
+def replay_ring():
+    """ReplaySSM's own kernels run in Triton's interpreter. Only this one insists on a GPU."""
+    from sglang.kernels.ops.mamba import mamba_state_scatter_triton as kernels
+
+    def scatter(pool, by_node, slots, nodes, rows=None):
+        (kept,) = ((nodes >= 0) & (slots >= 0)).nonzero(as_tuple=True)
+        pool[:, slots[kept]] = by_node[:, kept if rows is None else rows[kept], nodes[kept]]
+
+    kernels.fused_conv_window_scatter_with_mask = scatter
+
+
 KERNELS = {
     "fa3": flash_attention,
     "fa4": flash_attention,
     "flashinfer": flashinfer,
     "trtllm_mha": trtllm,
     "trtllm_mla": trtllm,
+    "cutedsl_mla": cutedsl,
     "triton": triton,
 }
 
@@ -96,6 +127,7 @@ def install(names, card):
     torch.cuda.Stream = torch.cpu.Stream
     forward_batch_info._is_cpu = False  # Or it would pad a batch as for a CPU's backend.
     minimax_norm()
+    replay_ring()
     for name in names:
         KERNELS[name]()
 

@@ -7,6 +7,7 @@ import torch
 
 def attend(q, k, v, scale, causal=True, window=-1, sinks=None, seen=None):
     """`[tokens, heads, size]`; the mask is aligned to the last key. Also returns the LSE."""
+    q = q.float()  # Beside an fp8 cache, some backends round the queries to it too.
     if causal and seen is None and len(q) > 256:  # In parts, which skip the keys ahead of them.
         ends = [*range(256, len(q), 256), len(q)]
         parts = [
@@ -125,6 +126,27 @@ def trtllm_batch_decode_with_kv_cache_mla(*, query, kv_cache, block_tables, seq_
     pages = entries, entries[..., : rest["kv_lora_rank"]]
     shape = block_tables, seq_lens, torch.arange(rows + 1) * each, each
     return paged(query.flatten(0, 1), *pages, *shape, rest["bmm1_scale"]).unflatten(0, (rows, each))
+
+
+def rotated(x, positions, table, halves):
+    cos, sin = table[positions, None].chunk(2, -1)
+    a, b = x.chunk(2, -1) if halves else (x[..., ::2], x[..., 1::2])
+    parts = a * cos - b * sin, b * cos + a * sin
+    return torch.cat(parts, -1) if halves else torch.stack(parts, -1).flatten(-2)
+
+
+def packed(plain, rotary):
+    return torch.cat([plain, rotary.to(plain.dtype).expand(-1, plain.shape[1], -1)], -1)
+
+
+def rope_and_pack(q_nope, q_pe, k_nope, k_pe, cos_sin_cache, positions, is_neox, **_):
+    turn = positions, cos_sin_cache, is_neox
+    return packed(q_nope, rotated(q_pe, *turn)), packed(k_nope, rotated(k_pe, *turn))
+
+
+def rope_for_decoding(q, q_rope, k, k_rope, positions, table, halves, *_):
+    turn = positions, table, halves
+    return packed(q, rotated(q_rope, *turn)), k, rotated(k_rope[:, None], *turn)[:, 0]
 
 
 def extend_attention_fwd(q, k, v, out, keys, values, queries, offsets, slots, *more, **rest):

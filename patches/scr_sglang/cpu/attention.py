@@ -3,7 +3,8 @@
 SGLang's `torch_native` pads the queries to the whole sequence, so that no cache saves it work.
 """
 
-from itertools import groupby
+from collections.abc import Iterator, Sequence
+from itertools import groupby, pairwise
 from typing import Any
 
 import torch
@@ -22,7 +23,8 @@ class CpuAttention(TorchNativeAttnBackend):
         if getattr(model_runner.model_config.hf_text_config, "attn_logit_softcapping", None):
             raise ValueError("The portable CPU mode does not support attention logit capping.")
         self.rows: list[tuple[torch.Tensor, list[Gap]]] = []
-        self._trees: torch.Tensor | None = None  # While drafts are verified: their ancestors.
+        self._chunk: int | None = model_runner.attention_chunk_size
+        self._trees: Sequence[torch.Tensor] | None = None  # While drafts are verified: their ancestors.
 
     def get_cpu_graph_seq_len_fill_value(self) -> int:
         """Return the length of the rows with which SGLang pads a batch."""
@@ -37,7 +39,7 @@ class CpuAttention(TorchNativeAttnBackend):
         if forward_batch.forward_mode.is_target_verify():
             nodes = forward_batch.spec_info.draft_token_num
             starts, ends = ends, [end + nodes for end in ends]
-            self._trees = forward_batch.spec_info.custom_mask.view(-1, nodes, nodes)
+            self._trees = _trees(forward_batch, ends)
         sequences = zip(forward_batch.req_pool_indices.tolist(), starts, ends, strict=True)
         self.rows = []
         for row, group in groupby(sequences, key=lambda sequence: sequence[0]):
@@ -46,11 +48,11 @@ class CpuAttention(TorchNativeAttnBackend):
             self.rows.append((slots, queries))
 
     def forward_extend(self, q: Any, k: Any, v: Any, layer: Any, *args: Any, **kw: Any) -> Any:
-        self._layer, self._sinks = layer.layer_id, kw.pop("sinks", None)
+        self._layer, self._sinks = layer, kw.pop("sinks", None)
         return super().forward_extend(q, k, v, layer, *args, **kw)
 
     def forward_decode(self, q: Any, k: Any, v: Any, layer: Any, *args: Any, **kw: Any) -> Any:
-        self._layer, self._sinks = layer.layer_id, kw.pop("sinks", None)
+        self._layer, self._sinks = layer, kw.pop("sinks", None)
         return super().forward_decode(q, k, v, layer, *args, **kw)
 
     def _run_sdpa_forward_extend(
@@ -66,14 +68,16 @@ class CpuAttention(TorchNativeAttnBackend):
     ) -> torch.Tensor:
         window = sliding_window_size if sliding_window_size and sliding_window_size > 0 else None
         pool, done = self.token_to_kv_pool, 0
-        mapped = self.use_sliding_window_kv_pool and pool.layers_mapping[self._layer][1]
+        mapped = self.use_sliding_window_kv_pool and pool.layers_mapping[self._layer.layer_id][1]
+        chunk = self._chunk if self._layer.use_irope else None
         for row, (slots, queries) in enumerate(self.rows):
             tree = None if self._trees is None else self._trees[row]
             own = pool.translate_loc_from_full_to_swa(slots) if mapped else slots
             keys, values = (_gather(cache, own, query.dtype) for cache in (k_cache, v_cache))
-            for start, end in queries:
+            for start, end in _within_chunks(queries, chunk) if chunk else queries:
                 part = slice(done, done + end - start)
                 first = 0 if window is None else max(start - window, 0)
+                first = start // chunk * chunk if chunk else first
                 seen = keys[:, :, first:end], values[:, :, first:end]
                 output[part] = _attend(query[part], *seen, scaling, window, tree, self._sinks)
                 done = part.stop
@@ -99,6 +103,19 @@ class CpuDraftSteps:
         ]
         for step, backend in enumerate(self.attn_backends):
             backend.rows = [(slots, [(n + step, n + step + 1)]) for slots, n in branches]
+
+
+def _trees(forward_batch: Any, ends: list[int]) -> list[torch.Tensor]:
+    """Only the masks for Gemma 4's assistant also have a column for each token of the prefix."""
+    mask, nodes = forward_batch.spec_info.custom_mask, forward_batch.spec_info.draft_token_num
+    widths = ends if forward_batch.spec_algorithm.is_frozen_kv_mtp() else [nodes] * len(ends)
+    rows = mask.flatten()[: nodes * sum(widths)].split([nodes * width for width in widths])
+    return [row.view(nodes, -1)[:, -nodes:] for row in rows]
+
+
+def _within_chunks(queries: list[Gap], chunk: int) -> Iterator[Gap]:
+    for start, end in queries:
+        yield from pairwise([start, *range(start // chunk * chunk + chunk, end, chunk), end])
 
 
 def _gather(cache: torch.Tensor, slots: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

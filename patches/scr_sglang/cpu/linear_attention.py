@@ -14,7 +14,7 @@ from torch.nn.functional import conv1d, silu, softplus
 
 from scr_sglang.cpu.speculation import parents_of
 
-_CHUNK = 64  # SGLang expects the state before every chunk of this many tokens.
+CHUNK = 64  # SGLang expects the state before every chunk of this many tokens.
 
 
 def causal_conv1d_fn_cpu(
@@ -64,52 +64,66 @@ def chunk_gated_delta_rule_cpu(
     initial_state_indices: Tensor,
     **_: Any,
 ) -> tuple[Tensor, None, Tensor]:
-    inputs = [x[0].float().transpose(0, 1) for x in (*_prepared(q, k, v), v, g, beta)]
+    inputs = [x[0].float().transpose(0, 1) for x in (*unit_queries_and_keys(q, k, v), v, g, beta)]
     outputs, history = [], []
     for (start, end), slot in zip(
         pairwise(cu_seqlens.tolist()), initial_state_indices, strict=True
     ):
         state = initial_state[slot].to(torch.float32, copy=True)
-        for first in range(start, end, _CHUNK):
+        for first in range(start, end, CHUNK):
             history.append(state)
-            output, state = _chunk(state, *(x[:, first : min(first + _CHUNK, end)] for x in inputs))
+            output, state = _chunk(state, *(x[:, first : min(first + CHUNK, end)] for x in inputs))
             outputs.append(output.transpose(0, 1))
         initial_state[slot] = state
     return torch.cat(outputs)[None].to(v.dtype), None, torch.stack(history)[None]
 
 
 def fused_sigmoid_gating_delta_rule_update_cpu(
-    A_log: Tensor,
-    dt_bias: Tensor,
-    q: Tensor,  # [1, requests, heads, size], as are `k` and `v`
+    A_log: Tensor, dt_bias: Tensor, a: Tensor, b: Tensor, **others: Any
+) -> Tensor:
+    g, beta = (gate[..., None] for gate in fused_gdn_gating_cpu(A_log, a, b, dt_bias))
+    return delta_steps(g, beta, **others)
+
+
+def delta_steps(
+    g: Tensor,  # [1, tokens, value heads, 1 or key size]
+    beta: Tensor,
+    q: Tensor,  # [1, tokens, heads, size], as are `k` and `v`
     k: Tensor,
     v: Tensor,
-    a: Tensor,
-    b: Tensor,
     initial_state_source: Tensor,
     initial_state_indices: Tensor,
-    intermediate_states_buffer: Tensor | None = None,  # For the state after each draft.
+    intermediate_states_buffer: Tensor | None = None,
     intermediate_state_indices: Tensor | None = None,
     cache_steps: int = 1,  # Drafts per request.
     retrieve_parent_token: Tensor | None = None,
     **_: Any,
 ) -> Tensor:
-    gates = [gate[..., None] for gate in fused_gdn_gating_cpu(A_log, a, b, dt_bias)]
+    """Apply the delta rule for one token of each request, or for each of its drafts."""
     g, beta, queries, keys, values = (
-        x[0, ..., None].unflatten(0, (-1, cache_steps)) for x in (*gates, *_prepared(q, k, v), v)
+        x[0, ..., None].unflatten(0, (-1, cache_steps))
+        for x in (g, beta, *unit_queries_and_keys(q, k, v), v)
     )
 
     def step(state: Tensor, node: int) -> Tensor:
-        state, key = state * g[:, node].exp(), keys[:, node]
+        state, key = state * g[:, node].exp().mT, keys[:, node]
         return state + beta[:, node] * (values[:, node] - state @ key) * key.mT
 
-    start = initial_state_source[initial_state_indices[: len(g)]]
-    states = _along_tree(step, start, cache_steps, retrieve_parent_token)
-    if intermediate_states_buffer is None or intermediate_state_indices is None:
-        initial_state_source[initial_state_indices] = states[:, 0].to(start.dtype)
-    else:
-        intermediate_states_buffer[intermediate_state_indices[: len(g)]] = states.to(start.dtype)
+    slots = initial_state_indices[: len(g)]
+    states = along_tree(step, initial_state_source[slots], cache_steps, retrieve_parent_token)
+    drafts = intermediate_states_buffer, intermediate_state_indices
+    keep_states(states, initial_state_source, slots, *drafts)
     return (states @ queries).flatten(0, 1)[None, ..., 0].to(v.dtype)
+
+
+def keep_states(
+    states: Tensor, pool: Tensor, slots: Tensor, by_draft: Tensor | None, rows: Tensor | None
+) -> None:
+    """A step's state goes to the pool. Those after drafts wait until one has been accepted."""
+    if by_draft is None or rows is None:
+        pool[slots] = states[:, 0].to(pool.dtype)
+    else:
+        by_draft[rows[: len(states)]] = states.to(pool.dtype)
 
 
 def fused_gdn_gating_cpu(A_log: Tensor, a: Tensor, b: Tensor, dt_bias: Tensor) -> Any:
@@ -145,6 +159,11 @@ def fused_rmsnorm_gated_cpu(x: Tensor, weight: Tensor, z: Tensor, eps: float) ->
     return (_normed(x, eps) * weight * silu(z.float())).to(x.dtype)
 
 
+def gated_norm(norm: Any, x: Tensor, gate: Tensor) -> Tensor:
+    opened = gate.float().sigmoid() if norm.activation == "sigmoid" else silu(gate.float())
+    return torch.as_tensor(_normed(x, norm.eps) * norm.weight * opened, dtype=x.dtype)
+
+
 def track_mamba_states_all_layers(
     conv: Tensor,
     recurrent: Tensor,
@@ -156,6 +175,10 @@ def track_mamba_states_all_layers(
 ) -> None:
     for pool in (conv, recurrent):
         pool[:, targets[mask]] = pool[:, slots[mask]]
+
+
+def track_mamba_states_if_needed(conv: Tensor, recurrent: Tensor, *args: Any, **_: Any) -> None:
+    track_mamba_states_all_layers(conv[None], recurrent[None], *args)
 
 
 def scatter_mamba_states_after_mtp_verify(
@@ -192,12 +215,12 @@ def _convolve_drafts(
     def step(seen: Tensor, node: int) -> Tensor:
         return torch.cat([seen[..., -start.shape[2] :].to(x.dtype), x[..., node, None]], dim=2)
 
-    seen = _along_tree(step, start, x.shape[2], retrieve_parent_token)
+    seen = along_tree(step, start, x.shape[2], retrieve_parent_token)
     intermediate_conv_window[intermediate_state_indices] = seen[..., 1:].to(start.dtype)
     return silu((seen * weight).sum(-1) + (0 if bias is None else bias)).transpose(1, 2)
 
 
-def _along_tree(
+def along_tree(
     step: Callable[[Tensor, int], Tensor], start: Tensor, nodes: int, parents: Tensor | None
 ) -> Tensor:
     """Step each of `[requests, nodes, ...]` from its parent, or else from the node before."""
@@ -212,7 +235,7 @@ def _normed(x: Tensor, eps: float) -> Tensor:
     return torch.rms_norm(x.float(), x.shape[-1:], eps=eps)
 
 
-def _prepared(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+def unit_queries_and_keys(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     """Return unit queries and keys, one for each value head, with the queries scaled."""
     q, k = (x.float().repeat_interleave(v.shape[2] // x.shape[2], dim=2) for x in (q, k))
     q, k = (x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for x in (q, k))

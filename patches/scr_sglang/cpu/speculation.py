@@ -9,6 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
+
+_WITH_PREFIX = 0  # SGLang's `TreeMaskMode.FULL_MASK`: a node's row also covers its request's prefix.
 
 
 def build_tree_kernel_efficient_cpu(
@@ -25,14 +28,16 @@ def build_tree_kernel_efficient_cpu(
     nodes: int,
     mode: Any,
 ) -> None:
-    masks = tree_mask[: len(seq_lens) * nodes * nodes].view(-1, nodes, nodes)
-    masks[:] = torch.eye(nodes, dtype=torch.bool)
+    masks = torch.eye(nodes, dtype=torch.bool).repeat(len(seq_lens), 1, 1)
     for mask, branches, chosen in zip(masks, parent_list.tolist(), selected.tolist(), strict=True):
         for node, candidate in enumerate(chosen, start=1):
             branch = candidate // topk
             # A tie in the scores can leave out a parent. Its child is then just a poor draft.
             known = branch and branches[branch] in chosen[:node]
             mask[node] |= mask[chosen.index(branches[branch]) + 1 if known else 0]
+    prefixes = seq_lens.tolist() if mode == _WITH_PREFIX else [0] * len(masks)
+    rows = [pad(mask, (n, 0), value=True).flatten() for mask, n in zip(masks, prefixes, strict=True)]
+    tree_mask[: sum(map(len, rows))] = torch.cat(rows)
     links = retrieve_index, retrieve_next_token, retrieve_next_sibling
     reconstruct_indices_from_tree_mask(masks, seq_lens, positions, *links, len(masks), nodes)
 

@@ -9,12 +9,13 @@ from collections.abc import Callable
 from typing import Any
 
 from scr_sglang.forward.run import current, running
+from scr_sglang.forward.splice import drafts_entries
 from scr_sglang.memory.pages import upload
 from scr_sglang.sglang_types import Runner
 
 
 def draft_runner(scheduler: Any) -> Runner | None:
-    if not scheduler.spec_algorithm.is_eagle():
+    if not drafts_entries(scheduler.spec_algorithm):
         return None
     runner: Runner = scheduler.draft_worker.draft_worker.draft_runner
     return runner

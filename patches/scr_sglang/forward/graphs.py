@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from scr_sglang.forward.run import current
+from scr_sglang.forward.splice import drafts_entries
 from scr_sglang.sglang_types import Runner
 
 
@@ -24,7 +25,7 @@ def vote(result: bool, *, local_batch: Any, **_: Any) -> bool:
     splice = getattr(local_batch, "scr_splice", None)
     if splice is None or not splice.gaps:
         return result
-    return bool(result and splice.replay and not local_batch.spec_algorithm.is_eagle())
+    return bool(result and splice.replay and not drafts_entries(local_batch.spec_algorithm))
 
 
 def can_run_graph(original: Callable[..., bool], *args: Any, **kwargs: Any) -> bool:

@@ -6,7 +6,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
-from scr_sglang.forward.splice import Splice
+from scr_sglang.forward.splice import Splice, drafts_entries
 from scr_sglang.memory.pages import upload
 from scr_sglang.sglang_types import Runner
 
@@ -38,7 +38,7 @@ def run(original: Callable[..., Any], worker: Any, batch: Any, *args: Any, **kwa
     splice: Splice | None = getattr(batch, "scr_splice", None)  # SGLang may pass no batch.
     if splice is None:
         return original(worker, batch, *args, **kwargs)
-    if not batch.spec_algorithm.is_eagle():
+    if not drafts_entries(batch.spec_algorithm):
         del batch.scr_splice  # The batch goes on to decode.
     if splice.before and (loads := worker.hicache_layer_transfer_counter) is not None:
         # HiCache loads layer by layer, and another request's load may be this one's source.

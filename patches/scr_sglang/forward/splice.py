@@ -2,12 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from scr.spans import Gap
 from scr_sglang.memory.transfers import Transfer
+
+
+def drafts_entries(algorithm: Any) -> bool:
+    """Return whether a draft has entries of its own. Gemma 4's assistant reads the target's."""
+    return bool(algorithm.is_eagle() and not algorithm.is_frozen_kv_mtp())
 
 
 @dataclass(frozen=True, slots=True)

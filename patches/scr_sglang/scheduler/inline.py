@@ -14,7 +14,7 @@ from sglang.srt.sampling.sampling_params import SamplingParams
 
 from scr.sessions.registry import SessionKey
 from scr.spans import Tokens
-from scr_sglang.forward.splice import Splice
+from scr_sglang.forward.splice import Splice, drafts_entries
 from scr_sglang.memory.cache import cache_of
 from scr_sglang.releases import release
 from scr_sglang.sglang_types import Batch, Req
@@ -112,9 +112,10 @@ def _forward(scheduler: Any, batch: Any, following: int) -> tuple[list[torch.Ten
         batch.chunked_req, batch.chunked_req_next_prompt_token = batch.reqs[0], following
         batch.scr_splice = replace(getattr(batch, "scr_splice", Splice()), keeps_logits=True)
         result = scheduler.model_worker.forward_batch_generation(batch)
-        outputs = [result.logits_output.next_token_logits, result.next_draft_input.hidden_states]
     else:  # `is_verify` only skips sampling.
         result = scheduler.tp_worker.forward_batch_generation(batch, is_verify=True)
-        outputs = [result.logits_output.next_token_logits]
+    outputs = [result.logits_output.next_token_logits]
+    if drafts_entries(scheduler.spec_algorithm):
+        outputs.append(result.next_draft_input.hidden_states)
     outputs = [output.to("cpu", torch.float32, copy=True) for output in outputs]  # This waits.
     return outputs, result

@@ -29,7 +29,6 @@ GUARDED: dict[str, tuple[object, ...]] = {
     "enable_int8_mamba_checkpoint": (),
     "enable_kv_cache_sharding": (),
     "enable_linear_replayssm": (),
-    "enable_linear_replayssm_spec": (),
     "enable_lmcache": (),
     "enable_mis": (),
     "enable_multi_layer_eagle": (),
@@ -59,6 +58,7 @@ GUARDED: dict[str, tuple[object, ...]] = {
     "use_ray": (),
 }
 _ALGORITHMS = ("EAGLE", "NEXTN", "EAGLE3", "NGRAM")
+_ASSISTANT = "FROZEN_KV_MTP"  # What SGLang makes of NEXTN when the draft is Gemma 4's assistant.
 WORKER_APP = "scr_sglang.api.worker:app"
 _KV_DTYPES = ("auto", "bf16", "bfloat16", "fp8_e4m3")
 
@@ -87,13 +87,14 @@ def causes(resolved: Mapping[str, Any], given: Collection[str]) -> Iterator[Caus
         yield Cause(f"{_flag(name)}, which is not in SGLang {tested}", "drop the flag")
     if (dtype := resolved.get("kv_cache_dtype", "auto")) not in _KV_DTYPES:
         yield Cause(f"--kv-cache-dtype {dtype}", "set it to bfloat16 or fp8_e4m3")
-    if (way := resolved.get("speculative_algorithm")) and way.upper() not in _ALGORITHMS:
+    way = resolved.get("speculative_algorithm")
+    if way and way.upper() not in (*_ALGORITHMS, _ASSISTANT):
         yield Cause(f"--speculative-algorithm {way}", f"use one of {', '.join(_ALGORITHMS)}")
     gathers = resolved.get("enable_dp_attention") or resolved.get("attn_dp_size", 1) > 1
     settings = Settings.load()
     if gathers and settings.refresh != "off":  # A lone forward pass would hang.
         yield Cause("--scr-refresh with DP attention", "drop the flag")
-    if gathers and settings.audit and resolved.get("speculative_algorithm"):
+    if gathers and settings.audit and way:
         yield Cause("--scr-audit with both DP attention and speculation", "drop the flag")
     if settings.audit and not resolved.get("enable_metrics"):
         yield Cause("--scr-audit without metrics, which hold its findings", "add --enable-metrics")

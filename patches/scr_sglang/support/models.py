@@ -29,7 +29,7 @@ def in_config(config: Any, flags: Mapping[str, Any]) -> Iterator[Cause]:
     if config.use_ngram_embedding:
         yield Cause(f"the n-gram embeddings of {model}")
     if config.attention_chunk_size:
-        yield Cause(f"the chunked attention of {model}")
+        yield from _chunks(model, known, flags)
     yield from _ropes(model, known)
     sliding = config.is_hybrid_swa and not flags["disable_hybrid_swa_memory"]
     if sliding and Settings.load().refresh != "off":
@@ -101,11 +101,27 @@ def _ropes(model: str, known: Profile) -> Iterator[Cause]:
         yield Cause(f"the {kind} position embedding of {model}")
 
 
+def _chunks(model: str, known: Profile, flags: Mapping[str, Any]) -> Iterator[Cause]:
+    """SGLang's other backends ignore the chunks, and read entries that a window pool has freed."""
+    if not known.chunked:
+        yield Cause(f"the chunked attention of {model}")
+    for phase in ("prefill", "decode"):
+        name = flags.get(f"{phase}_attention_backend") or flags["attention_backend"]
+        if known.chunked and name not in ("fa3", ATTENTION_BACKEND):
+            yield Cause(f"chunked attention on the backend {name}", "set --attention-backend fa3")
+    if flags.get("speculative_algorithm"):
+        yield Cause("speculation with chunked attention", "drop --speculative-algorithm")
+
+
 def _hybrid(model: str, known: Profile, flags: Mapping[str, Any]) -> Iterator[Cause]:
     if not known.hybrid:
         yield Cause(f"the recurrent layers of {model}")
     if (strategy := flags["mamba_radix_cache_strategy"]) not in _STRATEGIES:
         yield Cause(f"--mamba-radix-cache-strategy {strategy}", "set it to extra_buffer")
+    if strategy == "no_buffer" and flags.get("enable_linear_replayssm_spec"):
+        # Its live state lags behind the reply, and there would be no tracked one to keep.
+        what = "--enable-linear-replayssm-spec with no_buffer"
+        yield Cause(what, "set --mamba-radix-cache-strategy to extra_buffer")
     if (flags["chunked_prefill_size"] or 0) <= 0:
         yield Cause("a hybrid without chunked prefill", "set --chunked-prefill-size")
     if flags.get("speculative_algorithm") == "NGRAM" and flags["speculative_eagle_topk"] == 1:

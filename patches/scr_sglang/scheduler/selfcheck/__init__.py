@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from scr.planning.plan import MAX_MOVES
 from scr_sglang.capabilities import Capabilities
 from scr_sglang.forward import graphs
 from scr_sglang.memory.cache import cache_of
@@ -48,8 +47,7 @@ def prove(scheduler: Any) -> Capabilities:
         type(mover.relocators[PoolKind.ENTRIES][0]).__name__,
         "replay the prefill graph" if replays else "run eagerly",
     )
-    max_moves = MAX_MOVES[probe.models[0].dtype]  # No answer depends on a draft.
-    return Capabilities(mover.relocators, max_moves, mover.anchor_tokens, replays, images)
+    return Capabilities(mover.relocators, mover.max_moves, mover.anchor_tokens, replays, images)
 
 
 def _prompt_length(probe: Probe) -> int:

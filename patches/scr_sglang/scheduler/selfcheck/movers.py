@@ -1,11 +1,12 @@
 """Make the relocators of a model's pools, and set aside the memory for their anchors."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 from triton import knobs
 
+from scr.planning.plan import MAX_MOVES, UNLIMITED_MOVES
 from scr_kernels import KVLayers, Rope, TorchRelocator, TritonRelocator
 from scr_sglang.capabilities import Relocator
 from scr_sglang.scheduler.selfcheck.probe import EntryMover, Probe
@@ -15,21 +16,25 @@ _POOLS_OF_ANCHORS = 4  # A small pool needs no more, even with sessions in host 
 _ALIGNED_ROWS = 16  # So each layer's anchors start on a 16-byte boundary.
 
 
-def make_mover(probe: Probe, ropes: Iterator[Rope]) -> EntryMover:
+def make_mover(probe: Probe, ropes: Sequence[Rope]) -> EntryMover:
     """`ropes` has one for each of the probe's layers."""
     pools: list[tuple[PoolKind, KVLayers]] = []
+    remaining, target = iter(ropes), probe.models[0]
     for model in probe.models:
         parts = defaultdict(list)
         for sliding, keys, values in zip(model.sliding, model.keys, model.values, strict=True):
             kind = PoolKind.WINDOWS if sliding else PoolKind.ENTRIES
-            parts[kind].append((keys, values, next(ropes)))
+            parts[kind].append((keys, values, next(remaining)))
         pools += [(kind, KVLayers(*zip(*own, strict=True))) for kind, own in parts.items()]
-    anchor_tokens = _keep_anchors(probe, [layers for _, layers in pools])
+    max_moves, anchor_tokens = UNLIMITED_MOVES, 0
+    if any(rope.pairs for rope in ropes[: len(target.layers)]):  # No answer depends on a draft.
+        max_moves = MAX_MOVES[target.dtype]
+        anchor_tokens = _keep_anchors(probe, [layers for _, layers in pools])
     relocators = {
         pool.kind: tuple(_relocator(layers) for kind, layers in pools if kind is pool.kind)
         for pool in probe.cache.pools
     }
-    return EntryMover(relocators, probe.windows, anchor_tokens)
+    return EntryMover(relocators, probe.windows, max_moves, anchor_tokens)
 
 
 def _keep_anchors(probe: Probe, pools: Sequence[KVLayers]) -> int:

@@ -78,6 +78,7 @@ class EntryMover:
 
     relocators: Relocators
     windows: Windows | None
+    max_moves: int
     anchor_tokens: int = 0
 
     def move(

@@ -41,7 +41,7 @@ def prove_rotation(probe: Probe, scratch: torch.Tensor) -> tuple[EntryMover, flo
         with prefill(scheduler, token, _at(1)) as done:
             noise = errors(probe.values(done.slots), again).flatten().cummax(0).values
             ropes = _best_ropes(probe, probe.keys(done.slots), keys, far - 1)
-            mover = make_mover(probe, ropes)
+            mover = make_mover(probe, list(ropes))
             # Each way in which a key can move is on its path: apart, in place, and from an anchor.
             last = mover.anchor_tokens - 1
             saves, reads = ([Anchor(last, way)] if last >= 0 else [] for way in (True, False))
