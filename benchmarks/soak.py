@@ -8,18 +8,20 @@ Flags after `--` go to the server.
 
 import argparse
 import itertools
+import os
 import sys
 import tempfile
 import threading
 import time
 from collections import Counter, deque
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from scrbench import drafts, server, tiny
+from scrbench import drafts, pair, server, tiny
 from scrbench.client import Client, Reply, request_body
 from scrbench.edits import Editor
 from scrbench.oracle import Oracle, SessionOracle
@@ -138,8 +140,7 @@ class Conversation:
         storm.count("requests", f"ended {reply.report.reason or 'with spans'}", *retracted)
 
 
-def soak(args: argparse.Namespace, model: Path, started: server.Server) -> None:
-    client = Client(started.url, "soak")
+def soak(args: argparse.Namespace, model: Path, started: server.Server, client: Client) -> None:
     storm, memory = Storm(client, Oracle(model)), []
     conversations = [
         Conversation(storm, f"{args.seed} {number}") for number in range(2 * args.clients)
@@ -175,6 +176,12 @@ def soak(args: argparse.Namespace, model: Path, started: server.Server) -> None:
     if any(client.usage().values()):
         raise AssertionError(f"sessions still hold {client.usage()}")
     storm.counts["moved in place"] = int(client.metrics()["in_place_requests_total"])
+    if args.apart:
+        from scrbench.slow_link import ABORTED
+
+        storm.counts["aborted in transfer"] = started.output().count(ABORTED)
+        if not storm.counts["aborted in transfer"]:
+            raise AssertionError("no abort came during a transfer")
     growth = memory[-1] / memory[4] - 1
     print(", ".join(f"{name}: {count}" for name, count in sorted(storm.counts.items())))
     print(f"Largest logprob error {storm.worst:.1e}; memory {growth:+.1%} over the second half.")
@@ -192,24 +199,35 @@ def main() -> None:
     text = f"KV slots (default %(default)s), for prompts of about {SIZE} tokens"
     parser.add_argument("--pool", type=int, default=4608, help=text)
     parser.add_argument("--clients", type=int, default=8, help="each has two conversations")
+    parser.add_argument("--apart", action="store_true", help="prefill and decode on two servers")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("server_flags", nargs="*", help=argparse.SUPPRESS)
     args = parser.parse_args()
     torch.set_num_threads(1)
     env = {**server.STRICT_MEMORY_CHECKS, "OMP_NUM_THREADS": "1"}
     env |= {"SGLANG_TEST_RETRACT": "1", "SGLANG_TEST_RETRACT_INTERVAL": "25"}
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         model = tiny.build(args.family, Path(folder, "model"), args.seed)
         flags = [*FLAGS, "--max-total-tokens", args.pool, *args.server_flags]
         if args.speculate:
             model, more = drafts.build(args.speculate, model, Path(folder))
             flags = [*more, *flags]
-        with server.running(["--model-path", model, "--scr-reuse", "all", *flags], env) as started:
-            try:
-                soak(args, model, started)
-            except BaseException:
-                print(started.output()[-4000:], file=sys.stderr)
-                raise
+        flags = ["--model-path", model, "--scr-reuse", "all", *flags]
+        if args.apart:
+            both, env = pair.Pair(), env | pair.ENV
+            spawn = server.command(sys.executable, "-m", "scrbench.slow_link")
+            env["PYTHONPATH"] = os.pathsep.join(sys.path)
+            all_flags = ([*flags, *both.flags(mode)] for mode in ("prefill", "decode"))
+            started = [stack.enter_context(server.running(own, env, spawn)) for own in all_flags]
+            client = both.client(started[0].url, started[1].url, "soak")
+        else:
+            started = [stack.enter_context(server.running(flags, env))]
+            client = Client(started[0].url, "soak")
+        try:
+            soak(args, model, started[0], client)
+        except BaseException:
+            print(*(each.output()[-4000:] for each in started), sep="\n", file=sys.stderr)
+            raise
 
 
 if __name__ == "__main__":

@@ -38,7 +38,9 @@ class Reply:
 
 
 class Client:
-    def __init__(self, url: str, api_key: str | None = None) -> None:
+    def __init__(
+        self, url: str, api_key: str | None = None, transport: httpx.BaseTransport | None = None
+    ) -> None:
         api_key = api_key or os.environ.get("SGLANG_API_KEY")
         self.http = httpx.Client(
             base_url=url.rstrip("/").removesuffix("/v1"),
@@ -47,6 +49,7 @@ class Client:
             # SGLang closes a connection after five idle seconds.
             limits=httpx.Limits(max_connections=None, keepalive_expiry=2),
             trust_env=False,
+            transport=transport,
         )
 
     def post(self, route: str, **body: Any) -> httpx.Response:

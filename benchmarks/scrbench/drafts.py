@@ -25,9 +25,9 @@ def build(
 ) -> tuple[Path, list[object]]:
     """Return a target made from `base`, and the flags that make the server speculate for it.
 
-    With enough `bias`, the target answers mostly with `COMMON_TOKENS`. So does a draft, which shares its head, and
-    is right half of the time. NEXTN takes a Qwen3.5, and the EAGLEs a Llama, or any
-    model with a `llama` of its width for the draft. An ASSISTANT takes a Gemma 4 as it is.
+    With enough `bias`, the target answers mostly with `COMMON_TOKENS`. So does a draft, which
+    shares its head, and is right half of the time. NEXTN takes a Qwen3.5, and the EAGLEs a Llama,
+    or any model with a `llama` of its width for the draft. An ASSISTANT takes a Gemma 4 as it is.
     """
     torch.manual_seed(0)
     if algorithm == "ASSISTANT":

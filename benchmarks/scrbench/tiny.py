@@ -68,6 +68,7 @@ FAMILIES: dict[str, dict[str, Any]] = {
     "yarn": {"model_type": "qwen3", "rope_parameters": _YARN},
     "qwen2": {"model_type": "qwen2", "hidden_size": 256},
     "qwen3": {"model_type": "qwen3"},
+    "qwen3_moe": {"model_type": "qwen3_moe", **_EXPERTS},
     "mistral": {"model_type": "mistral", "sliding_window": None},
     "gemma3": {
         "model_type": "gemma3_text",

@@ -163,6 +163,31 @@ def draft_table() -> list[Hook]:
     return [Hook("scheduler", f"sglang.srt.speculative.{target}", *rest) for target, *rest in rows]
 
 
+def prefill_table() -> list[Hook]:
+    """Return the further hooks of a server that hands its requests to a decode server."""
+    scheduler = "managers.scheduler.Scheduler"
+    # fmt: off
+    rows = [
+        ("disaggregation.prefill.PrefillBootstrapQueue.init_sender", AFTER,
+         "scheduler.handoff:see_a_shared_cache", "give no span to a decode server's radix cache"),
+        (f"{scheduler}.get_next_disagg_prefill_batch_to_run", BEFORE,
+         "scheduler.expiry:each_round", "drop a few expired sessions"),
+        (f"{scheduler}.maybe_send_cached_prefix", AROUND,
+         "scheduler.handoff:send_prefix", "send no page before it has come from the host"),
+        ("disaggregation.utils.MetadataBuffers.set_buf", BEFORE,
+         "scheduler.handoff:restore_report", "the report travels with the last chunk"),
+    ]
+    # fmt: on
+    return [Hook("scheduler", f"sglang.srt.{target}", *rest) for target, *rest in rows]
+
+
+def decode_table() -> list[Hook]:
+    """Return all the hooks of a decode server's scheduler."""
+    target = "sglang.srt.managers.scheduler.Scheduler.close_session"
+    closing = Hook("scheduler", target, AROUND, "scheduler.handoff:close_nothing", "it has none")
+    return [closing, *(hook for hook in table() if hook.handler.endswith(":is_report_key"))]
+
+
 def audit_table() -> list[Hook]:
     # fmt: off
     rows = [

@@ -1,6 +1,7 @@
 """`scr serve` fills in SGLang's flags and starts its server."""
 
 import argparse
+import math
 import os
 import sys
 from collections.abc import Sequence
@@ -19,6 +20,7 @@ _ALIASES = {
     "--model-path": ("--model",),
     "--tp-size": ("--tensor-parallel-size", "--tp"),
     "--dp-size": ("--data-parallel-size", "--dp"),
+    "--pp-size": ("--pipeline-parallel-size", "--pp"),
     _CACHE: tuple(_CACHE[:end] for end in range(len("--radix-c"), len(_CACHE))),  # Abbreviations.
 }
 _READ = (*_ALIASES, "--config", "--device", "--dtype")
@@ -59,7 +61,7 @@ def prepare(argv: Sequence[str]) -> list[str]:
         defaults["--host"] = own.default_host
     if cpu_mode.wanted(given.get("--device")):
         print("scr: no GPU in use, so this is the portable CPU mode.", file=sys.stderr)
-        ranks = int(given.get("--tp-size", 1)) * int(given.get("--dp-size", 1))
+        ranks = math.prod(int(given.get(f"--{kind}-size", 1)) for kind in ("tp", "dp", "pp"))
         defaults |= cpu_mode.enter(ranks, given.get("--dtype", "float32"))
     # Ours go first, so that SGLang lets an abbreviated flag of the user's win.
     added = [word for item in defaults.items() if item[0] not in given for word in item if word]

@@ -11,6 +11,8 @@ from scr.config import Settings
 from scr_sglang.cpu import mode as cpu_mode
 
 BACKEND = "scr"
+# Room for a report among what a prefill server sends with a request. 256 spans take 9.5 KB.
+_CAPACITY, _REPORT_BYTES = "SGLANG_DISAGG_CUSTOMIZED_INFO_MAX_BYTES", 12 << 10
 
 
 def register() -> None:
@@ -34,7 +36,11 @@ def _activate(context: Any, server_args: Any, *, role: str, **_: Any) -> None:
 
     Settings.load()
     support.check_launch(context)
-    hooks.install(hook for hook in hooks.table() if hook.role == role)
+    decodes = server_args.disaggregation_mode == "decode"
+    if server_args.disaggregation_mode != "null":
+        os.environ[_CAPACITY] = str(max(int(os.environ.get(_CAPACITY, 0)), _REPORT_BYTES))
+    table = hooks.decode_table() if decodes and role == "scheduler" else hooks.table()
+    hooks.install(hook for hook in table if hook.role == role)
     if role == "tokenizer":
         from scr_sglang.api.middleware import install_middleware
 
@@ -48,4 +54,5 @@ def _activate(context: Any, server_args: Any, *, role: str, **_: Any) -> None:
         from scr_sglang.memory.cache import create_cache
 
         if BACKEND not in registry.registered_radix_cache_backends():
-            registry.register_radix_cache_backend(BACKEND, create_cache)
+            factory = registry.default_radix_cache_factory if decodes else create_cache
+            registry.register_radix_cache_backend(BACKEND, factory)

@@ -44,6 +44,8 @@ class Req(Protocol):
     sampling_params: Any
     return_logprob: bool
     logprob_start_len: int
+    return_routed_experts: bool
+    routed_experts_start_len: int
     logprob: Any  # What else it asks for of them.
     time_stats: Any
     session_id: str | None

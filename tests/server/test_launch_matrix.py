@@ -136,6 +136,7 @@ def test_a_start_and_an_edit(lab, editor, monkeypatch, command, verdicts, served
         assert running.oracle.exact_error(session.prompt, session.reply) > session.oracle.tolerance
         # SGLang captures no graph of the Transformers backend, and we replay none with MLA.
         replays = graphs == "breakable" and not name.startswith(("smollm3", "kimi"))
+        replays &= name != "nemotron-3" or card == 120  # SGLang has its graph only there.
         passes = re.findall(r"Prefill batch.* graph: (\w+)", running.server.output())
         assert passes[-1] == str(replays)
     served[result] = f"{name} on sm_{card}"

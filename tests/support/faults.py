@@ -295,3 +295,23 @@ def two_moves_in_float32():
     from scr.planning.plan import MAX_MOVES
 
     MAX_MOVES["float32"] = 2
+
+
+def log_plans():
+    from scr_sglang.request.state import RequestState
+
+    def admitted(state, reservation, original=RequestState.chunk_admitted):
+        if report := original(state, reservation):
+            os.write(1, f"rank {torch.distributed.get_rank()} plans {report}.\n".encode())
+        return report
+
+    RequestState.chunk_admitted = admitted
+
+
+def the_second_stage_ignores_gaps():
+    from scr_sglang.forward import gap_view
+
+    def fields(batch, gaps, right=gap_view._gap_fields):
+        return right(batch, [] if on_rank_one() else gaps)
+
+    gap_view._gap_fields = fields

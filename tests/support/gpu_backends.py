@@ -135,6 +135,7 @@ def install(names, card):
     for name, module in list(sys.modules.items()):
         if name.startswith(PACKAGE) and "get_device_capability" in vars(module):
             module.get_device_capability = lambda *_: divmod(card, 10)
+    sys.modules["sglang.srt.models.nemotron_h"].is_sm120 = lambda: card == 120
     facts = {f"is_sm{each}": each == card for each in (90, 100, 120)}
     build = Scheduler.init_all_attention_backends
     Scheduler.init_all_attention_backends = override_platform(**facts)(build)

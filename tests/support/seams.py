@@ -45,6 +45,7 @@ def describe():
         lambda: hooks.pool_table(PoolKind.WINDOWS),
         hooks.draft_table,
         hooks.audit_table,
+        hooks.prefill_table if releases.release.hands_over_reports else list,
     )
     names = [hook.target for table in tables for hook in table()]
     for subclass in (

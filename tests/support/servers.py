@@ -16,7 +16,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from scrbench import screens, tiny
+from scrbench import pair, screens, tiny
 from scrbench import server as servers
 from scrbench.client import Client, Reply, request_body
 from scrbench.edits import Editor
@@ -126,8 +126,20 @@ class Lab:
                 # A leak that SGLang finds once it is idle stops the server.
                 assert Client(server.url).http.get("/health_generate").status_code in (200, 401)
             except BaseException:
-                print(server.output()[-3000:])
+                print(server.output()[-9000:])
                 raise
+
+    @contextmanager
+    def serve_apart(self, *flags, prefill=(), decode=(), env=None, **more):
+        """A prefill server, whose client also talks to the decode server beside it."""
+        both, more["env"] = pair.Pair(), pair.ENV | (env or {})
+        with (
+            self.serve(*flags, *both.flags("prefill"), *prefill, **more) as running,
+            self.serve(*flags, *both.flags("decode"), *decode, **more) as running.decode,
+        ):
+            running.client = both.client(running.server.url, running.decode.server.url)
+            running.bootstrap_port = both.bootstrap_port
+            yield running
 
 
 @dataclass
@@ -166,7 +178,7 @@ class Running:
         reports = [
             session.send(editor.edit(session.tokens, size), new_tokens) for _ in range(turns)
         ]
-        assert sum(bool(report.spans) for report in reports) >= turns // 2
+        assert sum(bool(report.spans) for report in reports) >= turns // 2, reports
         return reports
 
     def run_chains(self, sessions, turns, size, new_tokens=4, name=None):

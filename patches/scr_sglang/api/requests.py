@@ -47,7 +47,7 @@ def issue_ticket(tokenized: Any, manager: Any, obj: Any, *args: Any, **kwargs: A
         ):
             digest = hashlib.sha256(name.encode()).digest()
             tokenized.routed_dp_rank = int.from_bytes(digest[:8]) % replicas
-    put_ticket(tokenized.sampling_params, ticket)
+    put_ticket(tokenized.sampling_params, None if _only_decodes(manager) else ticket)
     obj.scr_report = PromptReport()
 
 
@@ -60,7 +60,30 @@ def attach_report(
     exchange = current.get()
     if exchange is not None and report not in exchange.prompts:
         exchange.prompts.append(report)
+    if _only_decodes(manager):
+        outputs = _of_the_same_prompt(outputs, manager)
     return _with_report(outputs, report)
+
+
+def _only_decodes(manager: Any) -> bool:
+    return bool(manager.server_args.disaggregation_mode == "decode")
+
+
+async def _of_the_same_prompt(
+    outputs: AsyncGenerator[Any, None], manager: Any
+) -> AsyncGenerator[Any, None]:
+    """Each of two servers edits the context by itself, and SGLang does not compare the results."""
+    async with aclosing(outputs):
+        async for output in outputs:
+            meta = output["meta_info"]
+            for sent in meta.get(REPORT_KEY, [])[:1]:
+                if (theirs := Report.from_json(sent).prompt_tokens) != meta["prompt_tokens"]:
+                    manager.abort_request(meta["id"])
+                    raise ValueError(
+                        f"The prefill server's prompt has {theirs} tokens, and the decode "
+                        f"server's {meta['prompt_tokens']}. Give both the same --scr- flags."
+                    )
+            yield output
 
 
 async def _with_report(

@@ -11,7 +11,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-_WITH_PREFIX = 0  # SGLang's `TreeMaskMode.FULL_MASK`: a node's row also covers its request's prefix.
+_WITH_PREFIX = (
+    0  # SGLang's `TreeMaskMode.FULL_MASK`: a node's row also covers its request's prefix.
+)
 
 
 def build_tree_kernel_efficient_cpu(
@@ -36,7 +38,9 @@ def build_tree_kernel_efficient_cpu(
             known = branch and branches[branch] in chosen[:node]
             mask[node] |= mask[chosen.index(branches[branch]) + 1 if known else 0]
     prefixes = seq_lens.tolist() if mode == _WITH_PREFIX else [0] * len(masks)
-    rows = [pad(mask, (n, 0), value=True).flatten() for mask, n in zip(masks, prefixes, strict=True)]
+    rows = [
+        pad(mask, (n, 0), value=True).flatten() for mask, n in zip(masks, prefixes, strict=True)
+    ]
     tree_mask[: sum(map(len, rows))] = torch.cat(rows)
     links = retrieve_index, retrieve_next_token, retrieve_next_sibling
     reconstruct_indices_from_tree_mask(masks, seq_lens, positions, *links, len(masks), nodes)

@@ -6,6 +6,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
+from scr_sglang.forward import labels
 from scr_sglang.forward.splice import Splice, drafts_entries
 from scr_sglang.memory.pages import upload
 from scr_sglang.sglang_types import Runner
@@ -47,10 +48,14 @@ def run(original: Callable[..., Any], worker: Any, batch: Any, *args: Any, **kwa
     # Not earlier: the overlap scheduler's last step may still write to a page since freed.
     for transfer in splice.before:
         transfer()
+    if splice.moved:
+        labels.before_pass(splice.moved)
     with running(splice, worker.model_runner):
         result = original(worker, batch, *args, **kwargs)
     for transfer in splice.after:
         transfer()
+    if splice.moved:
+        labels.after_pass(result, splice.moved)
     if splice.keeps_logits:
         result.logits_output.next_token_logits = result.logits_output.next_token_logits.clone()
     return result

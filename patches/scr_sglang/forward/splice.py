@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from scr.spans import Gap
-from scr_sglang.memory.transfers import Transfer
+from scr_sglang.memory.transfers import Moved, Transfer
 
 
 def drafts_entries(algorithm: Any) -> bool:
@@ -32,6 +32,7 @@ class Splice:
     axes: Sequence[tuple[int, NDArray[np.int64]]] = ()
     before: Sequence[Transfer] = ()  # The pools' transfers, on either side of the pass.
     after: Sequence[Transfer] = ()
+    moved: Moved | None = None
     replay: bool = False  # Whether it may replay a prefill graph.
     # Whether the logits must outlast the draft's pass, whose graph writes to the same buffer.
     keeps_logits: bool = False

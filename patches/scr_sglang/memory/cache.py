@@ -42,6 +42,8 @@ class ScrCache(SessionRows):
     template: Template
     stock: StockCache
     flops: FlopModel | None = None
+    hands_over = False  # It is a prefill server's.
+    shared_later = False  # A decode server has turned out to keep what it gets in a radix cache.
 
     def __init__(self, params: Any) -> None:
         allocator, rows = params.token_to_kv_pool_allocator, params.req_to_token_pool

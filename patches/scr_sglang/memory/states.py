@@ -29,7 +29,7 @@ from scr.sessions.store import Remains, SessionStore
 from scr_sglang.memory.component import Chunk, Component, Taken
 from scr_sglang.memory.pages import PageTable
 from scr_sglang.memory.stock_states import StockStates
-from scr_sglang.memory.transfers import Transfers
+from scr_sglang.memory.transfers import Transfers, using
 from scr_sglang.memory.tree import find_anywhere, load
 from scr_sglang.profile import loaded
 from scr_sglang.releases import release
@@ -56,12 +56,14 @@ class States(Component["StateHold"]):
         self.tracks: bool = rows.enable_mamba_extra_buffer  # It takes checkpoints within a pass.
         self.grid = CHECKPOINT_GRID  # Those lie at multiples of this.
         self.speculates = False
+        self._pipeline: Any = None  # The scheduler, if other batches are in flight when one ends.
         self.pinned_sources = self._max_pinned = 0
 
     def start(self, scheduler: Any) -> None:
         """Leave SGLang each request's live, tracking and locked slots, and one to swap."""
         self.grid = loaded(scheduler.tp_worker.model_runner).checkpoint_grid
         self.speculates = not scheduler.spec_algorithm.is_none()
+        self._pipeline = scheduler if scheduler.pp_group.world_size > 1 else None
         locked = not (self.per_request > 1 and envs.SGLANG_OPT_MAMBA_SKIP_DECODE_LOCK.get())
         needed = (self.per_request + locked) * scheduler.max_running_requests + 1
         self._max_pinned = self.allocator.size - needed
@@ -121,6 +123,14 @@ class States(Component["StateHold"]):
 
     def copy(self, sources: torch.Tensor, targets: torch.Tensor) -> None:
         self.rows.mamba_pool.copy_from(sources, targets)
+
+    def copy_between_passes(self, sources: torch.Tensor, targets: torch.Tensor) -> None:
+        """Copy without the overlap scheduler. A pipeline's passes may still use `targets`."""
+        if (scheduler := self._pipeline) is None:
+            return self.copy(sources, targets)
+        scheduler.forward_stream.wait_stream(scheduler.device_module.current_stream())
+        with scheduler.forward_stream_ctx:
+            using(partial(self.copy, sources, targets), (sources, targets))()
 
     def add(
         self, kind: State, position: int, slot: torch.Tensor, age: int, *, extra: bool
@@ -263,7 +273,7 @@ class StateHold(Hold):
             # one, and give SGLang the other to free.
             req.kv.mamba_pool_idx, slot = slot[0], live
         else:  # The tree may want the live slot, and nothing overlaps.
-            pool.copy(live, slot)
+            pool.copy_between_passes(live, slot)
         self._add("reply", position, slot, extra=extra)
 
     def keep(self, remains: Remains) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import torch
 
@@ -13,11 +14,19 @@ from scr_sglang.sglang_types import PoolKind
 Transfer = Callable[[], None]  # It moves entries or states without waiting for the device.
 
 
+class Moved(NamedTuple):
+    """These are the slots of all of a batch's spans, in the pool of entries."""
+
+    sources: torch.Tensor
+    targets: torch.Tensor
+
+
 class Transfers:
     def __init__(self, relocators: Relocators) -> None:
         self._relocators = relocators
         self.before: list[Transfer] = []
         self.after: list[Transfer] = []
+        self.moved: Moved | None = None
 
     def relocate(
         self,
@@ -32,13 +41,15 @@ class Transfers:
         lengths, shifts = [part.span.length for part in parts], [part.rotation for part in parts]
         anchors = [None if part.row is None else Anchor(part.row, part.saves) for part in parts]
         moves = Moves(slots[0], slots[1], lengths, shifts, anchors, overlaps)
-        self.before += [_using(partial(own, moves), slots) for own in self._relocators[kind]]
+        self.before += [using(partial(own, moves), slots) for own in self._relocators[kind]]
+        if kind is PoolKind.ENTRIES:
+            self.moved = Moved(*slots)
 
     def afterwards(self, work: Transfer, *slots: torch.Tensor) -> None:
-        self.after.append(_using(work, slots))
+        self.after.append(using(work, slots))
 
 
-def _using(work: Transfer, slots: Sequence[torch.Tensor]) -> Transfer:
+def using(work: Transfer, slots: Sequence[torch.Tensor]) -> Transfer:
     """Return `work` for the forward stream, though `slots` were allocated on the scheduler's."""
 
     def transfer() -> None:

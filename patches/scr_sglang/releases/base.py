@@ -21,6 +21,7 @@ class Release(ABC):
     batch_options: Mapping[str, Any]  # What else `ScheduleBatch.init_new` requires.
     hashes_image_shapes: bool
     splits_draft_prefills: bool
+    hands_over_reports: bool  # From a prefill server to a decode server.
 
     @abstractmethod
     def shortfall(self, request: Any, free: Amounts) -> Amounts:
@@ -49,6 +50,10 @@ class Release(ABC):
     @abstractmethod
     def rebind_indices(self, runner: Any, forward_batch: Any) -> dict[str, Any]:
         """Make the batch's cached KV indices follow its sequences, and return those fields."""
+
+    @abstractmethod
+    def defers_experts(self, capturer: Any) -> bool:
+        """Return whether a pass's routed experts are written only with its result."""
 
     def reply_estimate(self) -> int:
         """Return for how many of a reply's tokens, at most, admission asks for room."""

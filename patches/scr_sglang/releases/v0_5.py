@@ -26,7 +26,7 @@ class Release05(Release):
     media_types = "managers.schedule_batch"
     held_windows = "session_held_swa_tokens"
     batch_options = MappingProxyType({"enable_overlap": False})
-    hashes_image_shapes = splits_draft_prefills = False
+    hashes_image_shapes = splits_draft_prefills = hands_over_reports = False
 
     def shortfall(self, request: Any, free: Amounts) -> Amounts:
         return {kind: getattr(request, _WANTED[kind]) for kind in free}
@@ -56,6 +56,11 @@ class Release05(Release):
     def rebind_indices(self, runner: Any, forward_batch: Any) -> dict[str, Any]:
         runner.kv_index_translator.bind_own_plan(forward_batch)
         return {"kv_loc_plan": forward_batch.kv_loc_plan, "kv_loc_cols": forward_batch.kv_loc_cols}
+
+    def defers_experts(self, capturer: Any) -> bool:
+        from sglang.srt.runtime_context import get_schedule
+
+        return not get_schedule().disable_overlap_schedule
 
     def mend_backend(self, backend: Any) -> None:
         """FlashInfer drops the sliding window in a batch without a prefix, unless it is paged."""

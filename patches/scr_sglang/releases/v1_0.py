@@ -22,7 +22,7 @@ class Release10(Release):
     media_types = "managers.req_types"
     held_windows = "session_held_window_tokens"
     batch_options = MappingProxyType({})
-    hashes_image_shapes = splits_draft_prefills = True
+    hashes_image_shapes = splits_draft_prefills = hands_over_reports = True
 
     def shortfall(self, request: Any, free: Amounts) -> Amounts:
         if is_dataclass(request):
@@ -71,6 +71,9 @@ class Release10(Release):
     def rebind_indices(self, runner: Any, forward_batch: Any) -> dict[str, Any]:
         runner.runner_ids.bind_own_plan(forward_batch)
         return {name: getattr(forward_batch, name) for name in ("iteration_ids", "iteration_cols")}
+
+    def defers_experts(self, capturer: Any) -> bool:
+        return bool(capturer.no_copy_to_cpu)
 
     def drop_messages(self, request: Any, dropped: set[int]) -> None:
         joined = request._joined_assistant_indices - dropped

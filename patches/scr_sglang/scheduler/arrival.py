@@ -1,5 +1,6 @@
 """Find the session of a request that has reached the scheduler."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -18,8 +19,11 @@ from scr_sglang.ticket import Ticket, take_ticket
 def arrive(
     original: Callable[..., Req], scheduler: object, received: Any, *args: Any, **kwargs: Any
 ) -> Req:
+    sent = received.sampling_params  # A pipeline passes the message on to its next stage.
+    received.sampling_params = copy.copy(sent)
     ticket = take_ticket(received.sampling_params)
     req = original(scheduler, received, *args, **kwargs)
+    received.sampling_params = sent
     if ticket is None:
         req.scr_state = RequestState(None, Reason.NO_SESSION)
     else:
@@ -60,7 +64,7 @@ def _join_session(cache: ScrCache, req: Req, received: Any, ticket: Ticket) -> R
     if received.mm_inputs is not None:
         # SGLang 1.0 would give each set of images a tree of its own, as for one of its sessions.
         req.session_id = None
-    if several and cache.recurrent:
+    if several and cache.recurrent and not cache.hands_over:
         _share_a_state(req, received, request)
     state.request = request
     state.appends_to = request.arrive(prompt[: len(prompt) - request.withheld])

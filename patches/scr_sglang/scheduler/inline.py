@@ -5,6 +5,7 @@ from array import array
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,9 +15,11 @@ from sglang.srt.sampling.sampling_params import SamplingParams
 
 from scr.sessions.registry import SessionKey
 from scr.spans import Tokens
+from scr_sglang.forward import labels
 from scr_sglang.forward.splice import Splice, drafts_entries
 from scr_sglang.memory.cache import cache_of
 from scr_sglang.releases import release
+from scr_sglang.scheduler import stages
 from scr_sglang.sglang_types import Batch, Req
 
 
@@ -24,9 +27,12 @@ from scr_sglang.sglang_types import Batch, Req
 class Prefill:
     req: Req
     slots: torch.Tensor  # Of the tokens that the tree did not have.
-    outputs: list[torch.Tensor]  # The logits, and the hidden state from which a draft's come.
+    outputs: list[
+        torch.Tensor
+    ]  # The logits, and a draft's hidden state. Only the last stage has any.
     replayed: bool  # From a prefill graph.
     logits: Any  # SGLang's output, with the logprobs that the request has asked for.
+    label: Callable[[], None]  # Writes the slots' labels, for entries that are to enter the tree.
 
 
 def chunk_tokens(scheduler: Any) -> int:
@@ -79,7 +85,8 @@ def prefill(
         batch = scheduler.dp_attn_adapter.maybe_prepare_mlp_sync_batch(batch)
         with _on_the_forward_stream(scheduler):
             outputs, result = _forward(scheduler, batch, following)
-        yield Prefill(req, slots, outputs, bool(result.can_run_cuda_graph), result.logits_output)
+        replayed, label = bool(result.can_run_cuda_graph), partial(labels.write, result, scheduler)
+        yield Prefill(req, slots, outputs, replayed, result.logits_output, label)
     finally:
         release_kv_cache(req, cache, checkpoint=False)
 
@@ -112,9 +119,9 @@ def _forward(scheduler: Any, batch: Any, following: int) -> tuple[list[torch.Ten
         batch.chunked_req, batch.chunked_req_next_prompt_token = batch.reqs[0], following
         batch.scr_splice = replace(getattr(batch, "scr_splice", Splice()), keeps_logits=True)
         result = scheduler.model_worker.forward_batch_generation(batch)
-    else:  # `is_verify` only skips sampling.
-        result = scheduler.tp_worker.forward_batch_generation(batch, is_verify=True)
-    outputs = [result.logits_output.next_token_logits]
+    else:
+        result = stages.run(scheduler, batch)
+    outputs = [result.logits_output.next_token_logits] if scheduler.pp_group.is_last_rank else []
     if drafts_entries(scheduler.spec_algorithm):
         outputs.append(result.next_draft_input.hidden_states)
     outputs = [output.to("cpu", torch.float32, copy=True) for output in outputs]  # This waits.

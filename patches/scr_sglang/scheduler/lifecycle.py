@@ -1,5 +1,6 @@
 """These hooks serve the scheduler outside a prefill: at its start, and on control messages."""
 
+import copy
 import dataclasses
 from collections.abc import Callable
 from functools import partial
@@ -19,6 +20,7 @@ from scr_sglang.profile import loaded
 from scr_sglang.releases import release
 from scr_sglang.scheduler import selfcheck
 from scr_sglang.sglang_types import PoolKind
+from scr_sglang.support.deployments import role_of
 from scr_sglang.ticket import REPORT_KEY, read_closing_id
 
 
@@ -42,6 +44,9 @@ def start(_: None, scheduler: Any, *args: Any, **kwargs: Any) -> None:
     for pool in cache.pools:
         pool.start(scheduler)
         hooks.install(hooks.pool_table(pool.kind))
+    cache.hands_over = role_of(get_context().resolved_server_args_dict()) is not None
+    if cache.hands_over:
+        hooks.install(hooks.prefill_table())
     cache.template = learn_template(scheduler)
     cache.capabilities = selfcheck.prove(scheduler)
     for store in (cache.store, cache.shadow_store):
@@ -52,7 +57,7 @@ def start(_: None, scheduler: Any, *args: Any, **kwargs: Any) -> None:
         scheduler.tp_worker.model_runner.scr_audits = cache.audits
         hooks.install(hooks.audit_table())
     cache.flops = cache.observer.flops = loaded(scheduler.tp_worker.model_runner).flops
-    if scheduler.metrics_reporter.is_stats_logging_rank:
+    if scheduler.metrics_reporter.is_stats_logging_rank and scheduler.pp_group.is_first_rank:
         cache.observer.log_requests = cache.settings.log_requests
         if get_context().resolved_server_args_dict()["enable_metrics"]:
             cache.observer.export(scheduler.metrics_collector.labels, cache.settings)
@@ -63,6 +68,7 @@ def is_report_key(result: bool, streamer: Any, key: str) -> bool:
 
 
 def close_session(original: Callable[..., None], scheduler: Any, received: Any) -> None:
+    received = copy.copy(received)  # A pipeline passes the message on to its next stage.
     received.session_id, owner = read_closing_id(received.session_id)
     cache = cache_of(scheduler)
     cache.store.sessions.end(received.session_id, *owner)

@@ -33,6 +33,8 @@ def choice_for(cache: ScrCache, req: Req, state: RequestState) -> Choice:
 
 def bounds_of(cache: ScrCache, req: Req, owner: SessionKey, length: int, match: Match) -> Bounds:
     limit, max_moves = req._compute_max_prefix_len(length), cache.capabilities.max_moves
+    if req.return_routed_experts and cache.entries.host:  # Entries return from there without them.
+        limit = min(limit, req.routed_experts_start_len)
     bounds = Bounds(length, _prefix_len(req), limit, 0, max_moves, flops=cache.flops)
     for pool in cache.pools:
         bounds = pool.supply(bounds, match, owner)
@@ -43,9 +45,12 @@ def may_reuse(cache: ScrCache, req: Req, request: SessionRequest) -> bool:
     """Return whether the request can have spans, among its images too.
 
     Samples share a state by a token that `arrival` withholds, which it does for text alone. And
-    where SGLang does not trust an image's tokens to identify it, it changes the salt.
+    where SGLang does not trust an image's tokens to identify it, it changes the salt. A
+    prefill server's samples each go to a decode server that expects the whole prompt.
     """
     alone, trusted = req.sampling_params.n == 1, req.cache_salt == request.session.key.cache_salt
+    if cache.shared_later or (cache.hands_over and not alone):
+        return False
     return can_reuse(req, images=cache.capabilities.reuses_images and alone and trusted)
 
 

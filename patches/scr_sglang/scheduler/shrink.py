@@ -50,6 +50,7 @@ def shrink(_: None, batch: Batch) -> None:
         splice,
         before=transfers.before,
         after=transfers.after,
+        moved=transfers.moved,
         replay=cache.capabilities.replays_graphs,
     )
 

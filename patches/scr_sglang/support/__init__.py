@@ -6,6 +6,7 @@ from typing import Any
 from scr_sglang import media
 from scr_sglang.releases import TESTED_VERSIONS, VERSION, release
 from scr_sglang.support import flags, models
+from scr_sglang.support.deployments import role_of
 from scr_sglang.support.refusal import UnsupportedError, refuse
 
 __all__ = ["UnsupportedError", "can_reuse", "check_launch", "check_model", "warn_if_untested"]
@@ -18,7 +19,6 @@ PLAIN_REQUEST_FIELDS = (
     "positional_embed_overrides",
     "token_type_ids",
     "return_hidden_states",
-    "return_routed_experts",
     "return_indexer_topk",
     "multi_item_delimiter_indices",
     "token_indices_to_pool",
@@ -41,7 +41,9 @@ def check_launch(context: Any) -> None:
 
     resolved, config = context.resolved_server_args_dict(), model_config_of(context.server_args)
     given = flags.given(context.server_args)
-    refuse([*models.in_config(config, resolved), *flags.causes(resolved, given)])
+    # A decode server moves nothing, so any model and backend will do there.
+    known = () if role_of(resolved) == "decode" else models.in_config(config, resolved)
+    refuse([*known, *flags.causes(resolved, given)])
 
 
 def check_model(context: Any, model_runner: Any, draft_runner: Any) -> None:

@@ -8,6 +8,7 @@ import msgspec
 
 from scr.config import Settings
 from scr_sglang.releases import TESTED_VERSIONS
+from scr_sglang.support import deployments
 from scr_sglang.support.refusal import Cause
 
 HARMLESS = frozenset(files("scr_sglang.support").joinpath("harmless_flags.txt").read_text().split())
@@ -19,7 +20,6 @@ GUARDED: dict[str, tuple[object, ...]] = {
     "dcp_size": (1,),
     "decoupled_spec_role": ("null",),
     "disable_radix_cache": (),
-    "disaggregation_mode": ("null",),
     "dllm_algorithm": (),
     "elastic_ep_backend": (),
     "enable_encoder_swa_bounded_replay": (),
@@ -36,7 +36,6 @@ GUARDED: dict[str, tuple[object, ...]] = {
     "enable_pd_role_switch": (),
     "enable_pdmux": (),
     "enable_prefill_cp": (),
-    "enable_prefill_weight_versions": (),
     "enable_session_radix_cache": (),
     "enable_two_batch_overlap": (),
     "enable_unified_cache_external_linker": (),
@@ -48,7 +47,6 @@ GUARDED: dict[str, tuple[object, ...]] = {
     "inkling2_loop_num_passes": (),
     "is_embedding": (),
     "kv_canary": ("none",),
-    "pp_size": (1,),
     "prefill_only_disable_kv_cache": (),
     "smg_grpc_mode": (),
     "speculative_adaptive": (),
@@ -74,6 +72,9 @@ def causes(resolved: Mapping[str, Any], given: Collection[str]) -> Iterator[Caus
     from sglang.srt.environ import envs
 
     on = [name for name, off in GUARDED.items() if resolved.get(name) not in (None, False, *off)]
+    if deployments.role_of(resolved) == "decode":  # It has no radix cache, and must have none.
+        on = [name for name in on if name != "disable_radix_cache"]
+    yield from deployments.causes(resolved)
     for name in on:
         if name in given:
             yield Cause(_flag(name), "drop the flag")
@@ -98,6 +99,9 @@ def causes(resolved: Mapping[str, Any], given: Collection[str]) -> Iterator[Caus
         yield Cause("--scr-audit with both DP attention and speculation", "drop the flag")
     if settings.audit and not resolved.get("enable_metrics"):
         yield Cause("--scr-audit without metrics, which hold its findings", "add --enable-metrics")
+    if resolved.get("enable_prefill_weight_versions") and resolved.get("enable_hierarchical_cache"):
+        # Entries return from the host without their versions.
+        yield Cause("--enable-prefill-weight-versions with HiCache", "drop one of them")
     app = envs.SGLANG_HTTP_SERVER_APP_PATH
     if resolved.get("tokenizer_worker_num", 1) > 1 and app.get() not in (app.default, WORKER_APP):
         yield Cause("another app in the tokenizer workers", "unset SGLANG_HTTP_SERVER_APP_PATH")

@@ -7,6 +7,7 @@ from scr.config import Settings
 from scr.profile import Profile
 from scr_sglang import profile, rope
 from scr_sglang.cpu.mode import ATTENTION_BACKEND
+from scr_sglang.support.deployments import role_of
 from scr_sglang.support.refusal import Cause
 
 ATTENTION_BACKENDS = ("fa3", "fa4", "flashinfer", "trtllm_mha", "triton", "torch_native")
@@ -34,6 +35,8 @@ def in_config(config: Any, flags: Mapping[str, Any]) -> Iterator[Cause]:
     sliding = config.is_hybrid_swa and not flags["disable_hybrid_swa_memory"]
     if sliding and Settings.load().refresh != "off":
         yield Cause("--scr-refresh with a sliding-window pool", "drop the flag")
+    if sliding and role_of(flags):
+        yield Cause("a window pool with --disaggregation-mode", "add --disable-hybrid-swa-memory")
     if mambaish_config(config):
         yield from _hybrid(model, known, flags)
     yield from _backend(flags, latent=config.attention_arch == configs.AttentionArch.MLA)

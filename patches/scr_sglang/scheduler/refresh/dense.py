@@ -28,5 +28,6 @@ def advance(scheduler: Any, record: Record, session: Session, chunk: int) -> int
         cache.store.healed(record, end)
     if start < end:
         with prefill(scheduler, tokens[: end + ahead], owner=session.key) as done:
+            done.label()
             cache.checkpoint(done.req, up_to=end + ahead)
     return end - start

@@ -54,6 +54,7 @@ def advance(scheduler: Any, record: Record, session: Session, chunk: int) -> int
 
     tokens, following = record.tokens[:end], int(record.start(end + 1)[-1])
     with prefill(scheduler, tokens, owner=session.key, following=following, prepare=go_on) as done:
+        done.label()
         states.table.ledger.unpin(state)
         if end == goal:
             insist_on_checkpoint(done.req)

@@ -10,6 +10,7 @@ import torch
 from scr_sglang.capabilities import Capabilities
 from scr_sglang.forward import graphs
 from scr_sglang.memory.cache import cache_of
+from scr_sglang.scheduler import stages
 from scr_sglang.scheduler.selfcheck.gaps import PROMPT_TOKENS, GapCheck
 from scr_sglang.scheduler.selfcheck.images import TestCard
 from scr_sglang.scheduler.selfcheck.optional import NotProvedError, holds
@@ -26,16 +27,19 @@ def prove(scheduler: Any) -> Capabilities:
 
     It changes nothing, and frees all that it allocates. The scheduler must have nothing in flight.
     """
+    stages.check_pools(scheduler)
     probe, group = Probe(scheduler), scheduler.tp_cpu_group
     replays = images = False
+    optional = not stages.are_several(scheduler)  # One stage could not leave a check to the others.
     with torch.no_grad(), probe.scratch(_prompt_length(probe)) as scratch:
         mover, rotation = prove_rotation(probe, scratch.slots[:1])
         check = GapCheck(probe, mover, scratch)
         gaps = check.eager()
-        if cache_of(scheduler).settings.prefill_graphs == "on" and graphs.fit_gaps(probe.runner):
+        wanted = cache_of(scheduler).settings.prefill_graphs == "on"
+        if optional and wanted and graphs.fit_gaps(probe.runner):
             fallback = "Batches with spans will not replay the prefill graph"
             replays = holds(_replay(check), group, fallback)
-        if probe.profile.images:
+        if optional and probe.profile.images:
             fallback = "Requests with images will reuse no span"
             images = holds(_among_images(probe, mover, scratch, replays), group, fallback)
     logger.info(

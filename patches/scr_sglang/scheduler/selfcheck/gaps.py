@@ -68,18 +68,20 @@ class GapCheck:
         pieces = self._one_after_another(self._pieces)
         noise = pieces.errors(whole)
         self.noise = float(self._typical(noise).max())
-        depth = torch.arange(1, len(noise) + 1, device="cpu")[:, None]
+        first_stage = probe.scheduler.pp_group.is_first_rank
+        before = 0 if first_stage else probe.models[0].layers[0]
+        depth = torch.arange(1, len(noise) + 1, device="cpu")[:, None] + before
         floor = (probe.rounding[:, None] * depth.clamp(max=4)).clamp(1e-3, 0.25)
         self._tolerances = torch.maximum(floor, NOISE_MARGIN * self._typical(noise))
         # Logits are a single token's, and that may be the noisiest.
         depths = accumulate(len(model.layers) for model in probe.models)
         self._output_tolerances = [
             max(float(floor[:n].max()), NOISE_MARGIN * max(float(noise[n - 1].max()), error))
-            for n, error in zip(depths, pieces.output_errors(whole), strict=True)
+            for n, error in zip(depths, pieces.output_errors(whole), strict=False)
         ]
         self._expected = self._one_after_another(self._pieces[::2])
         # After the last pass, which the other ranks could not finish without this one.
-        if (first := float(self._tolerances[0].max())) > _BLIND:
+        if first_stage and (first := float(self._tolerances[0].max())) > _BLIND:
             what = "two of SGLang's ordinary prefills are"
             raise SelfCheckError(self._name, what, first / NOISE_MARGIN, _BLIND / NOISE_MARGIN)
 
@@ -158,7 +160,7 @@ class GapCheck:
         for name, error, tolerance in zip(names, outputs, self._output_tolerances, strict=False):
             if error > tolerance:
                 raise SelfCheckError(self._name, f"{name} are", error, tolerance)
-        return max(*outputs, float(found.max()))
+        return max([*outputs, float(found.max())])
 
     def _typical(self, by_token: torch.Tensor) -> torch.Tensor:
         """Return the worst piece's median error. A fault takes a gap, another expert one token."""

@@ -9,6 +9,7 @@ from triton import knobs
 from scr.planning.plan import MAX_MOVES, UNLIMITED_MOVES
 from scr_kernels import KVLayers, Rope, TorchRelocator, TritonRelocator
 from scr_sglang.capabilities import Relocator
+from scr_sglang.scheduler import stages
 from scr_sglang.scheduler.selfcheck.probe import EntryMover, Probe
 from scr_sglang.sglang_types import PoolKind
 
@@ -26,9 +27,10 @@ def make_mover(probe: Probe, ropes: Sequence[Rope]) -> EntryMover:
             kind = PoolKind.WINDOWS if sliding else PoolKind.ENTRIES
             parts[kind].append((keys, values, next(remaining)))
         pools += [(kind, KVLayers(*zip(*own, strict=True))) for kind, own in parts.items()]
-    max_moves, anchor_tokens = UNLIMITED_MOVES, 0
-    if any(rope.pairs for rope in ropes[: len(target.layers)]):  # No answer depends on a draft.
-        max_moves = MAX_MOVES[target.dtype]
+    rotates = any(rope.pairs for rope in ropes[: len(target.layers)])  # No answer needs a draft.
+    own_moves = MAX_MOVES[target.dtype] if rotates else UNLIMITED_MOVES
+    max_moves, anchor_tokens = stages.least(probe.scheduler, own_moves), 0
+    if max_moves < UNLIMITED_MOVES:
         anchor_tokens = _keep_anchors(probe, [layers for _, layers in pools])
     relocators = {
         pool.kind: tuple(_relocator(layers) for kind, layers in pools if kind is pool.kind)
@@ -42,6 +44,7 @@ def _keep_anchors(probe: Probe, pools: Sequence[KVLayers]) -> int:
     cache, widths = probe.cache, [layers.anchor_bytes for layers in pools]
     rows = cache.settings.anchor_bytes(probe.models[0].dtype) // max(sum(widths), 1)
     rows = min(rows, _POOLS_OF_ANCHORS * cache.entries.table.allocator.size)
+    rows = stages.least(probe.scheduler, rows)
     if rows := rows - rows % _ALIGNED_ROWS:
         pinned = pools[0].device.type == "cuda"  # PyTorch rounds each such block up, so take one.
         memory = torch.empty(rows * sum(widths), dtype=torch.uint8, device="cpu", pin_memory=pinned)

@@ -43,12 +43,15 @@ class ModelEntries:
 
     def __init__(self, runner: Runner) -> None:
         self.runner, pool = runner, runner.token_to_kv_pool
-        self.layers = list(getattr(pool, "full_attention_layer_id_mapping", ())) or list(
-            range(pool.start_layer, pool.start_layer + pool.layer_num)
+        kinds = getattr(pool, "layers_mapping", {})  # Only a pool with a part for windows has it.
+        own = getattr(pool, "full_attention_layer_id_mapping", kinds or None)
+        self.layers = sorted(
+            range(pool.start_layer, pool.start_layer + pool.layer_num) if own is None else own
         )
         self.profile = loaded(runner)
         self.layers = sorted(self.profile.ropes.keys() & self.layers) or self.layers
-        kinds = getattr(pool, "layers_mapping", {})  # Only a pool with a part for windows has it.
+        if not self.layers:
+            raise UnsupportedError("a pipeline stage without attention", "lower --pp-size")
         self.sliding: list[bool] = [kinds.get(layer, (0, False))[1] for layer in self.layers]
         entries = [pool.get_key_buffer(layer) for layer in self.layers]
         if latent := getattr(pool, "kv_lora_rank", None):

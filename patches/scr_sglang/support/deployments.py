@@ -1,0 +1,42 @@
+"""List what is refused where a model is spread over several servers, or over a pipeline."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from scr.config import Settings
+from scr_sglang.releases import VERSION, release
+from scr_sglang.support.refusal import Cause
+
+_SHARED = (
+    "disaggregation_decode_enable_radix_cache",
+    "disaggregation_decode_enable_offload_kvcache",
+)
+_DROP = "drop the flag"
+
+
+def role_of(flags: Mapping[str, Any]) -> str | None:
+    """Return `prefill` or `decode` for a server that does only that."""
+    mode = flags.get("disaggregation_mode")
+    return None if mode == "null" else mode
+
+
+def causes(flags: Mapping[str, Any]) -> Iterator[Cause]:
+    settings, role, piped = Settings.load(), role_of(flags), flags.get("pp_size", 1) > 1
+    own_passes = {"--scr-refresh": settings.refresh != "off", "--scr-audit": settings.audit}
+    if role and not release.hands_over_reports:
+        yield Cause(f"--disaggregation-mode on SGLang {VERSION}", "install SGLang 1.0.1")
+    if role:
+        # Sessions are inferred from replies, which the prefill server never sees.
+        apart = {"--scr-infer-sessions": settings.infer_sessions, "--pp-size": piped}
+        for flag in (flag for flag, on in (own_passes | apart).items() if on):
+            yield Cause(f"{flag} with --disaggregation-mode", _DROP)
+    for name in _SHARED if role == "decode" else ():
+        if flags.get(name):
+            yield Cause(f"--{name.replace('_', '-')}, which would share approximate entries", _DROP)
+    if piped:
+        others = {
+            "--enable-hierarchical-cache": flags.get("enable_hierarchical_cache"),
+            "--speculative-algorithm": flags.get("speculative_algorithm"),
+        }
+        for flag in (flag for flag, on in (own_passes | others).items() if on):
+            yield Cause(f"{flag} with --pp-size", _DROP)
