@@ -16,7 +16,7 @@ ABORTED = "Prefill transfer failed for request"  # What SGLang then logs, whiche
 _SECONDS = 0.03
 
 
-class _Slow(engine.TransferEngine):  # type: ignore[misc]
+class _Slow(engine.TransferEngine):
     def batch_transfer_sync_write(self, *args: Any) -> Any:
         time.sleep(_SECONDS)
         return super().batch_transfer_sync_write(*args)

@@ -5,7 +5,6 @@ import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
-import httpx
 import pytest
 from support.servers import evicted, wait_for
 
@@ -61,18 +60,18 @@ def test_aborts_during_a_transfer_leave_nothing(apart, editor):
 
     name, old, before = uuid.uuid4().hex, editor.text(500), apart.server.output().count(ABORTED)
 
-    def send(prompt):
+    def send(prompt, rid):
         with suppress(RequestError):
-            apart.client.generate(prompt, 200, session_id=name, rid=name)
+            apart.client.generate(prompt, 200, session_id=name, rid=rid)
 
     def aborted_three():
         apart.client.generate(old, 1, session_id=name, scr={"exact": True})
-        seen = apart.server.output().count("Prefill batch")
+        seen, rid = apart.server.output().count("Prefill batch"), uuid.uuid4().hex
         with ThreadPoolExecutor() as threads:
-            sent = threads.submit(send, old[:50] + editor.text(9) + old[90:])
+            sent = threads.submit(send, old[:50] + editor.text(9) + old[90:], rid)
             wait_for(lambda: apart.server.output().count("Prefill batch") > seen, 0.001)
             while not sent.done():
-                apart.client.post("/abort_request", rid=name)
+                apart.client.post("/abort_request", rid=rid)
         return apart.server.output().count(ABORTED) >= before + 3
 
     wait_for(aborted_three)
@@ -149,4 +148,4 @@ def test_other_set_ups(lab, tmp_path, family, draft, prefill):
     with lab.serve_apart(*flags, *SMALL, prefill=prefill.split(), model=model, env=env) as running:
         running.run_chain(8, size=500)
         running.run_chains(10, 3, 400)
-        assert httpx.get(f"{running.decode.server.url}/server_info", trust_env=False).is_success
+        assert running.decode.client.info()["disaggregation_mode"] == "decode"

@@ -17,6 +17,10 @@ slow, release = pytest.mark.slow, pytest.mark.release
         ("gemma3", "--disable-hybrid-swa-memory", 8),  # It has a RoPE base for each kind of layer.
         ("qwen3_5_moe", "--enable-mixed-chunk --scr-hybrid-prefix reuse", 8),
         pytest.param("deepseek_v3", "", 8, marks=release),
+        ("kimi_linear", "--chunked-prefill-size 128", 8),
+        pytest.param("granite_h", "--scr-hybrid-prefix reuse", 8, marks=release),
+        pytest.param("kimi_linear", "--page-size 64", 8, marks=slow),
+        pytest.param("llama4", "--chunked-prefill-size 100 --page-size 4", 16, marks=slow),
         pytest.param("qwen2", "--page-size 64 --chunked-prefill-size 64", 16, marks=slow),
         pytest.param("qwen3_next", "", 8, marks=slow),
     ],

@@ -1,4 +1,4 @@
-"""Qwen3.5: most layers keep one recurrent state, which sessions snapshot."""
+"""Qwen3.5 and Nemotron: most layers keep one recurrent state, which sessions snapshot."""
 
 import numpy as np
 import pytest
@@ -18,16 +18,19 @@ SETUPS = {
     "reuse extra_buffer": ("--enable-mixed-chunk", slow),
     "recompute no_buffer": ("--disable-overlap-schedule", slow),
     "recompute extra_buffer_lazy": ("--mamba-track-interval 64", slow),
+    "recompute extra_buffer nemotron_h": ("--chunked-prefill-size 256", pytest.mark.variant),
+    "reuse no_buffer nemotron_h": ("--disable-overlap-schedule", slow),
+    "recompute extra_buffer kimi_linear": ("", slow),
 }
 
 
 @pytest.fixture(scope="module", params=[pytest.param(n, marks=SETUPS[n][1]) for n in SETUPS])
 def hybrid(request, lab):
-    policy, strategy = request.param.split()
+    policy, strategy, family, *_ = *request.param.split(), "qwen3_5"
     flags = ["--scr-hybrid-prefix", policy, "--mamba-radix-cache-strategy", strategy]
     flags += [*SETUPS[request.param][0].split(), "--max-total-tokens", 32768]
     env = {"SGLANG_TEST_MAMBA_LAZY_ALLOC_FAIL": "1"}  # It never gets a second tracking slot.
-    with lab.serve(*flags, model=lab.model("qwen3_5"), env=env) as running:
+    with lab.serve(*flags, model=lab.model(family), env=env) as running:
         running.policy = policy
         yield running
 

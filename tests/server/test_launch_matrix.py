@@ -9,14 +9,17 @@ from functools import cache
 
 import pytest
 from support.cards import MEMORY, STAND_INS
-from support.commands import ACCEPTED, PLAIN
+from support.commands import ACCEPTED, DEPLOYED, PLAIN
 
+from scr_sglang.releases import release
 from scrbench import drafts
 from scrbench.oracle import TOLERANCES
 
 pytestmark = [pytest.mark.cpu_only, pytest.mark.xdist_group("cards")]
 
-COMMANDS = ACCEPTED | PLAIN
+COMMANDS = ACCEPTED | PLAIN | DEPLOYED
+if not release.hands_over_reports:
+    del COMMANDS["apart"]
 # SGLang has the first one's backend for one card, and no other backend keeps Llama 4's chunks.
 ONLY_ON = {"kimi-k2-tokenspeed": 100, "llama4": 90}
 LAUNCHES = [(n, card) for n in COMMANDS for card in MEMORY if ONLY_ON.get(n, card) == card]
@@ -83,7 +86,8 @@ def command(lab, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def verdicts(lab, command):
-    asked = [([str(command(name)[0]), *command(name)[1]], card) for name, card in LAUNCHES]
+    role = {"apart": ["--disaggregation-mode", "prefill"]}
+    asked = [([str(command(n)[0]), *command(n)[1], *role.get(n, ())], card) for n, card in LAUNCHES]
     found = lab.call("support.cards:verdicts", *asked, interpret=True)
     return dict(zip(LAUNCHES, found, strict=True))
 
@@ -118,7 +122,8 @@ def test_a_start_and_an_edit(lab, editor, monkeypatch, command, verdicts, served
     model, flags = command(name)
     # Two rows, so that the edit has more gaps than the backend's own buffers have room for.
     flags += ["--max-running-requests", 2, "--max-mamba-cache-size", 32]
-    with lab.serve(*flags, model=model, card=card) as running:
+    serve = lab.serve_apart if name == "apart" else lab.serve
+    with serve(*flags, model=model, card=card) as running:
         backend, log = resolved["attention_backend"], running.server.output()
         assert f"{CLASSES[backend]}.forward_extend" in log
         assert "relocating with TritonRelocator" in log
@@ -134,8 +139,8 @@ def test_a_start_and_an_edit(lab, editor, monkeypatch, command, verdicts, served
         report = session.send([token for block in blocks for token in block], 3)
         assert len(report.spans) >= 5
         assert running.oracle.exact_error(session.prompt, session.reply) > session.oracle.tolerance
-        # SGLang captures no graph of the Transformers backend, and we replay none with MLA.
-        replays = graphs == "breakable" and not name.startswith(("smollm3", "kimi"))
+        # SGLang captures no graph of the Transformers backend, and we replay none of the others.
+        replays = graphs == "breakable" and not name.startswith(("smollm3", "kimi", "pipe"))
         replays &= name != "nemotron-3" or card == 120  # SGLang has its graph only there.
         passes = re.findall(r"Prefill batch.* graph: (\w+)", running.server.output())
         assert passes[-1] == str(replays)

@@ -41,7 +41,7 @@ def test_both_stages_make_the_same_plans_under_eviction(piped):
     assert len(by_rank) > 1
     assert all(own == by_rank["0"] for own in by_rank.values())
     assert sum("Span(" in plan for plan in by_rank["0"]) > 6
-    assert piped.client.metrics()["requests_total:evicted"] == sum(
+    assert piped.client.metrics()["fallbacks_total:evicted"] == sum(
         "EVICTED" in plan for plan in by_rank["0"]
     )
 
@@ -76,7 +76,7 @@ def test_sessions_expire_by_the_next_request_on_both_stages(lab, editor):
 def test_the_self_check_covers_the_last_stage(lab):
     env = {"TEST_PATCH": "support.faults:the_second_stage_ignores_gaps"}
     with (
-        pytest.raises(StartError, match="failed its gap self-check: layer [23]"),
+        pytest.raises(StartError, match=r"failed its gap self-check: layer [23]"),
         lab.serve(*FLAGS, model=lab.model(layers=4), env=env),
     ):
         pass

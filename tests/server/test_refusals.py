@@ -3,6 +3,7 @@
 import pytest
 
 from scr.profile import Profile
+from scr_sglang.releases import VERSION
 from scr_sglang.support import UnsupportedError, flags
 from scr_sglang.support.refusal import refuse
 
@@ -45,6 +46,37 @@ def test_a_value_or_a_setting_beside_it(monkeypatch, resolved, env, cause):
         assert not list(flags.causes(resolved, given=[]))
         monkeypatch.setenv(name, value)
     assert refusal(resolved, given=[]).startswith(cause)
+
+
+PREFILL, DECODE = ({"disaggregation_mode": mode} for mode in ("prefill", "decode"))
+HICACHE = {"enable_hierarchical_cache": True}
+
+
+@pytest.mark.release
+@pytest.mark.parametrize(
+    ("resolved", "env", "cause"),
+    [
+        (PREFILL, {"SCR_REFRESH": "idle"}, "--scr-refresh with --disaggregation-mode"),
+        (PREFILL, {"SCR_INFER_SESSIONS": "1"}, "--scr-infer-sessions with --disaggregation-mode"),
+        (PREFILL | {"pp_size": 2}, {}, "--pp-size with --disaggregation-mode"),
+        (DECODE | {"disaggregation_decode_enable_radix_cache": True}, {}, "would share approx"),
+        (DECODE | {"disaggregation_decode_enable_offload_kvcache": True}, {}, "would share approx"),
+        ({"pp_size": 2}, {"SCR_AUDIT": "1"}, "--scr-audit with --pp-size"),
+        ({"pp_size": 2} | HICACHE, {}, "--enable-hierarchical-cache with --pp-size"),
+        ({"enable_prefill_weight_versions": True} | HICACHE, {}, "versions with HiCache"),
+    ],
+)
+def test_what_a_deployment_rules_out(monkeypatch, resolved, env, cause):
+    for name, value in env.items():
+        monkeypatch.setenv(name, value)
+    assert cause in refusal(resolved)
+
+
+@pytest.mark.release
+def test_separate_servers_need_the_release_that_passes_reports_on():
+    for resolved in (PREFILL, DECODE | {"disable_radix_cache": True}):
+        ways_out = [cause.way_out for cause in flags.causes(resolved, given=[])]
+        assert ways_out == ["install SGLang 1.0.1"] * (VERSION == "0.5.23")
 
 
 def test_a_flag_of_a_later_release():

@@ -8,12 +8,13 @@ from support.servers import wait_for
 
 from scr.spans import gaps_within
 from scr_sglang.releases import release
+from scrbench.client import Client
 
 pytestmark = pytest.mark.cpu_only
 slow, FAMILY = pytest.mark.slow, "qwen3_moe"
 HAS_VERSIONS = release.hands_over_reports  # Both came with SGLang 1.0.
 FLAGS = ["--enable-return-routed-experts", "--chunked-prefill-size", 128, "--page-size", 4]
-FLAGS += ["--max-total-tokens", 1024, "--enable-metrics"]
+FLAGS += ["--max-total-tokens", 1024, "--enable-metrics", "--admin-api-key", "admin"]
 
 
 @pytest.fixture(scope="module", params=["", pytest.param("--disable-overlap-schedule", marks=slow)])
@@ -75,11 +76,12 @@ def test_the_same_where_targets_take_the_slots_of_sources(trained, editor):
 @pytest.mark.release
 @pytest.mark.skipif(not HAS_VERSIONS, reason="needs SGLang 1.0.1")
 def test_a_span_has_the_weight_version_of_its_source(trained, editor):
-    trained.client.flush()
+    admin = Client(trained.server.url, "admin")
+    admin.flush()
     session, old = trained.session(), editor.text(300)
-    trained.client.post("/update_weight_version", new_version="one", abort_all_requests=False)
+    admin.post("/update_weight_version", new_version="one", abort_all_requests=False)
     session.send(old)
-    trained.client.post("/update_weight_version", new_version="two", abort_all_requests=False)
+    admin.post("/update_weight_version", new_version="two", abort_all_requests=False)
     report = session.send(old[:40] + old[80:] + editor.text(30))
     expected = np.full(report.prompt_tokens, "two")
     expected[: report.prefix_tokens] = "one"
@@ -96,7 +98,7 @@ def test_refreshed_entries_have_their_own_experts(lab, editor):
         session, old = running.session(return_routed_experts=True), editor.text(300)
         session.send(old)
         assert session.send(old[:40] + old[80:]).spans
-        wait_for(lambda: running.client.metrics().get("refreshed_tokens_total", 0) > 190)
+        wait_for(lambda: running.client.metrics().get("refresh_tokens_total", 0) > 190)
         assert session.send(session.tokens + editor.text(9)).prefix_tokens > 250
         exact = routed(running.oracle, session.prompt, session.reply.tokens)[:-1]
         assert (experts_of(session) == exact).all()

@@ -32,6 +32,15 @@ def test_keys_without_an_anchor_are_recomputed_at_the_move_limit(lab, editor):
     assert reasons[1:] == ([None] * 16 + ["move_limit"]) * 2 + [None]
 
 
+def test_keys_without_rope_move_any_number_of_times(lab, editor):
+    with lab.serve("--dtype", "bfloat16", *FIXED_REPAIR, model=lab.model("granite_h")) as running:
+        text, reports = editor.text(300), []
+        for turn in range(20):
+            prompt = editor.text(5 + turn % 2) + text
+            reports.append(running.client.generate(prompt, 1, session_id="moved").report)
+    assert all(report.reused_tokens > 200 for report in reports[1:])
+
+
 @pytest.mark.parametrize("family", ["gpt_oss", pytest.param("qwen3_5", marks=pytest.mark.slow)])
 def test_answers_after_moves_from_anchors_equal_the_oracle(lab, family):
     """In float32, with the move limit of fp8, so that a wrong anchor cannot hide in the noise."""

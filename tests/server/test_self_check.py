@@ -12,7 +12,7 @@ GRAPHS = ["--cuda-graph-backend-prefill", "breakable", "--cuda-graph-bs-prefill"
 SMALL = ["--max-running-requests", 2, "--skip-server-warmup"]
 OTHERS = ("llama", "llama3", "yarn", "qwen2", "qwen3", "mistral", "ministral3", "minimax_m2")
 OTHERS += ("gemma3", "gemma4", "deepseek_v3", "qwen3_5", "qwen3_5_moe", "qwen3_next", "smollm3")
-OTHERS += ("qwen3_5_moe_vision",)
+OTHERS += ("qwen3_5_moe_vision", "nemotron_h", "granite_h", "kimi_linear", "llama4")
 
 
 def patch(fault):

@@ -7,6 +7,7 @@ from scrbench import drafts
 release, slow = pytest.mark.release, pytest.mark.slow
 LAZY = "--mamba-radix-cache-strategy extra_buffer_lazy"
 NO_BUFFER = "--mamba-radix-cache-strategy no_buffer --disable-overlap-schedule"
+RING = "--enable-linear-replayssm-spec"  # Its kernels take long in the interpreter.
 SETUPS = [  # The algorithm, the target, the branches of a draft, and flags.
     pytest.param(("NEXTN", "qwen3_5", 1, f"{LAZY} --chunked-prefill-size 128")),
     pytest.param(("NEXTN", "qwen3_5", 2, ""), marks=pytest.mark.variant),
@@ -15,6 +16,7 @@ SETUPS = [  # The algorithm, the target, the branches of a draft, and flags.
     pytest.param(("EAGLE", "llama", 2, ""), marks=slow),
     pytest.param(("NGRAM", "llama", 2, ""), marks=slow),
     pytest.param(("NGRAM", "qwen3_5", 2, ""), marks=slow),
+    pytest.param(("NEXTN", "qwen3_5", 1, RING), marks=slow),
 ]
 
 
@@ -24,7 +26,9 @@ def server(request, lab, tmp_path_factory):
     folder = tmp_path_factory.mktemp("drafts")
     model, flags = drafts.build(algorithm, lab.model(family), folder, branches)
     flags += [*more.split(), "--mamba-track-interval", 64, "--max-running-requests", 4]
-    with lab.serve(*flags, model=model, env={"TEST_PATCH": "support.drafting:dictate"}) as running:
+    ring = more == RING
+    env = {"TEST_PATCH": "support.drafting:dictate" + " support.gpu_backends:replay_ring" * ring}
+    with lab.serve(*flags, model=model, env=env, interpret=ring) as running:
         running.hybrid, running.tracks = family == "qwen3_5", "no_buffer" not in more
         running.branches = branches > 1
         yield running
@@ -107,3 +111,22 @@ def test_the_self_check_covers_the_draft(lab, tmp_path):
     with lab.serve(*flags, model=model, faults=expected) as running:
         running.assert_findings(expected)
         running.run_chain(4, size=300)
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize(
+    ("algorithm", "family", "more"),
+    [
+        pytest.param("NEXTN", "qwen3_5", f"{RING} --mamba-track-interval 64", marks=release),
+        ("ASSISTANT", "gemma4", "--chunked-prefill-size 128"),
+        pytest.param("NGRAM", "nemotron_h", "", marks=slow),
+        pytest.param("NGRAM", "kimi_linear", "", marks=slow),
+    ],
+)
+def test_chains_on_further_targets(lab, tmp_path, algorithm, family, more):
+    model, flags = drafts.build(algorithm, lab.model(family), tmp_path, 1 + (algorithm == "NGRAM"))
+    flags += [*more.split(), "--max-running-requests", 2, "--skip-server-warmup"]
+    ring = RING in more
+    env = {"TEST_PATCH": "support.gpu_backends:replay_ring"} if ring else {}
+    with lab.serve(*flags, model=model, env=env, interpret=ring) as running:
+        running.run_chain(4 if ring else 8, size=400, new_tokens=6)

@@ -42,3 +42,9 @@ ACCEPTED = {
 }
 # Not in the cookbook: an ordinary model, one with windows, and one without a native class.
 PLAIN = {name: Command(name) for name in ("llama", "gemma3", "smollm3")}
+# Nor are these ways to deploy. The last is a prefill server with a decode server.
+DEPLOYED = {
+    "pipeline": Command("llama", "--pp-size 2"),
+    "rollouts": Command("qwen3_moe", "--enable-return-routed-experts"),
+    "apart": Command("llama"),
+}

@@ -24,9 +24,8 @@ class CpuAttention(TorchNativeAttnBackend):
             raise ValueError("The portable CPU mode does not support attention logit capping.")
         self.rows: list[tuple[torch.Tensor, list[Gap]]] = []
         self._chunk: int | None = model_runner.attention_chunk_size
-        self._trees: Sequence[torch.Tensor] | None = (
-            None  # While drafts are verified: their ancestors.
-        )
+        # While drafts are verified, these are their ancestors.
+        self._trees: Sequence[torch.Tensor] | None = None
 
     def get_cpu_graph_seq_len_fill_value(self) -> int:
         """Return the length of the rows with which SGLang pads a batch."""

@@ -72,7 +72,7 @@ def prepare_scheduler() -> None:
     allocation.get_last_loc = allocation.get_last_loc_torch
     mla.AttentionBackendRegistry.register(ATTENTION_BACKEND, lambda *_: mla.AttnForwardMethod.MLA)
     pools.current_platform = _WithOrdinaryFp8(pools.current_platform)
-    torch.mm = partial(_multiply, torch.mm)  # type: ignore[assignment]
+    torch.mm = partial(_multiply, torch.mm)
     # Pinning needs a CUDA driver, and without a GPU there is nothing to copy to.
     torch.Tensor.pin_memory = lambda self, device=None: self  # type: ignore[assignment, return-value]
 

@@ -11,9 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-_WITH_PREFIX = (
-    0  # SGLang's `TreeMaskMode.FULL_MASK`: a node's row also covers its request's prefix.
-)
+# SGLang's `TreeMaskMode.FULL_MASK`: a node's row also covers its request's prefix.
+_WITH_PREFIX = 0
 
 
 def build_tree_kernel_efficient_cpu(

@@ -27,9 +27,7 @@ from scr_sglang.sglang_types import Batch, Req
 class Prefill:
     req: Req
     slots: torch.Tensor  # Of the tokens that the tree did not have.
-    outputs: list[
-        torch.Tensor
-    ]  # The logits, and a draft's hidden state. Only the last stage has any.
+    outputs: list[torch.Tensor]  # On the last stage: the logits, and a draft's hidden state.
     replayed: bool  # From a prefill graph.
     logits: Any  # SGLang's output, with the logprobs that the request has asked for.
     label: Callable[[], None]  # Writes the slots' labels, for entries that are to enter the tree.
