@@ -45,8 +45,9 @@ EVENTS |= {
 
 
 class Storm:
-    def __init__(self, client: Client, oracle: Oracle) -> None:
+    def __init__(self, client: Client, oracle: Oracle, apart: bool) -> None:
         self.client, self.oracle = client, oracle
+        self.events = EVENTS | ({"samples": 0, "abort": 9} if apart else {})  # SGLang has no `n`.
         self.counts: Counter[str] = Counter()
         self.worst = 0.0
         self.lock = threading.Lock()
@@ -67,7 +68,7 @@ class Conversation:
 
     def step(self) -> None:
         editor, client, name = self._editor, self._storm.client, self._name
-        (event,) = editor.random.choices(list(EVENTS), list(EVENTS.values()))
+        (event,) = editor.random.choices(list(EVENTS), list(self._storm.events.values()))
         self._storm.count(event)
         self._event = event
         prompt = self._prompt if event == "retry" else editor.edit(self._tokens, SIZE)
@@ -141,7 +142,7 @@ class Conversation:
 
 
 def soak(args: argparse.Namespace, model: Path, started: server.Server, client: Client) -> None:
-    storm, memory = Storm(client, Oracle(model)), []
+    storm, memory = Storm(client, Oracle(model), args.apart), []
     conversations = [
         Conversation(storm, f"{args.seed} {number}") for number in range(2 * args.clients)
     ]

@@ -31,7 +31,7 @@ def hybrid(request, lab):
     flags += [*SETUPS[request.param][0].split(), "--max-total-tokens", 32768]
     env = {"SGLANG_TEST_MAMBA_LAZY_ALLOC_FAIL": "1"}  # It never gets a second tracking slot.
     with lab.serve(*flags, model=lab.model(family), env=env) as running:
-        running.policy = policy
+        running.policy, running.grid = policy, 128 if family == "nemotron_h" else 64
         yield running
 
 
@@ -76,7 +76,7 @@ def test_all_before_the_first_span_is_checkpointed_or_reused(hybrid, editor):
     else:
         assert report.spans[0].target > 300
         other = hybrid.assert_exact(new[: report.spans[0].target] + editor.text(9))
-        assert other.report.prefix_tokens >= 300 // 64 * 64
+        assert other.report.prefix_tokens >= 256
 
 
 def test_a_retry_has_not_seen_the_discarded_reply(hybrid, editor):
@@ -130,15 +130,16 @@ def test_an_approximate_session_rewinds_forks_and_drops_its_trailer(hybrid, edit
 def test_an_edit_reuses_the_trees_checkpoint_when_no_state_is_free(hybrid, editor):
     hybrid.client.flush()
     for _ in range(64):
-        hybrid.client.generate(editor.text(70), 1)
+        hybrid.client.generate(editor.text(hybrid.grid + 6), 1)
     session, old = hybrid.session(), editor.text(500)
     session.send(old)
     for _ in range(3):
-        hybrid.client.generate(editor.text(70), 1)
+        hybrid.client.generate(editor.text(hybrid.grid + 6), 1)
     assert hybrid.client.usage()["snapshots"] == 0
-    report = session.send(old[:50] + session.tokens[90:] + editor.text(20))
+    new = old[:50] + session.tokens[90:] + editor.text(20)
+    report = session.send(new, scr={"mention_tokens": 0})
     assert report.state == "checkpoint"
-    assert report.reused_tokens >= 448 - 90 - 48
+    assert report.reused_tokens >= 512 - hybrid.grid - 90 - 48
 
 
 def test_exact_samples_leave_a_session_that_goes_on(hybrid, editor):

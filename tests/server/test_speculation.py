@@ -129,4 +129,4 @@ def test_chains_on_further_targets(lab, tmp_path, algorithm, family, more):
     ring = RING in more
     env = {"TEST_PATCH": "support.gpu_backends:replay_ring"} if ring else {}
     with lab.serve(*flags, model=model, env=env, interpret=ring) as running:
-        running.run_chain(4 if ring else 8, size=400, new_tokens=6)
+        running.run_chain(4 if ring else 8, seed=family, size=500, new_tokens=5)

@@ -44,6 +44,7 @@ def pretend(card):
     torch.cuda.device_count = lambda: 8
     torch.cuda.get_device_capability = lambda *_: divmod(card, 10)
     torch.cuda.get_device_name = lambda *_: f"NVIDIA sm_{card}"
+    probes.is_integrated_gpu = lambda: False
     probes._get_device_sm_via_nvml = lambda *_: card
     probes.get_nvgpu_memory_capacity = lambda: MEMORY[card]
     for probe in list(vars(probes).values()):

@@ -5,9 +5,13 @@ Parser and memory flags are left out, and several ranks or workers become two.
 
 from typing import NamedTuple
 
+from scr_sglang.releases import VERSION
+
 STRATEGY = "--mamba-radix-cache-strategy extra_buffer"
 LAZY = f"{STRATEGY}_lazy"
 AGENTIC = "--enable-hierarchical-cache --enable-linear-replayssm-spec --kv-cache-dtype fp8_e4m3"
+# SGLang 1.0 has dropped the name, and asks for what it stood for.
+TOKENSPEED = "tokenspeed_mla" if VERSION == "0.5.23" else "cutedsl_mla --kv-cache-dtype fp8_e4m3"
 
 
 class Command(NamedTuple):
@@ -38,7 +42,7 @@ ACCEPTED = {
     "gemma4-latency": Command("gemma4", "", "ASSISTANT"),
     "nemotron-3": Command("nemotron_h", "--tp 2"),
     "llama4": Command("llama4", "--tp 2 --enable-multimodal"),
-    "kimi-k2-tokenspeed": Command("deepseek_v3", "--attention-backend tokenspeed_mla"),
+    "kimi-k2-tokenspeed": Command("deepseek_v3", f"--attention-backend {TOKENSPEED}"),
 }
 # Not in the cookbook: an ordinary model, one with windows, and one without a native class.
 PLAIN = {name: Command(name) for name in ("llama", "gemma3", "smollm3")}

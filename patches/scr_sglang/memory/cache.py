@@ -42,7 +42,6 @@ class ScrCache(SessionRows):
     template: Template
     stock: StockCache
     flops: FlopModel | None = None
-    hands_over = False  # It is a prefill server's.
     shared_later = False  # A decode server has turned out to keep what it gets in a radix cache.
 
     def __init__(self, params: Any) -> None:

@@ -64,7 +64,7 @@ def _join_session(cache: ScrCache, req: Req, received: Any, ticket: Ticket) -> R
     if received.mm_inputs is not None:
         # SGLang 1.0 would give each set of images a tree of its own, as for one of its sessions.
         req.session_id = None
-    if several and cache.recurrent and not cache.hands_over:
+    if several and cache.recurrent:
         _share_a_state(req, received, request)
     state.request = request
     state.appends_to = request.arrive(prompt[: len(prompt) - request.withheld])

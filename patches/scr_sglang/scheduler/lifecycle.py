@@ -44,8 +44,7 @@ def start(_: None, scheduler: Any, *args: Any, **kwargs: Any) -> None:
     for pool in cache.pools:
         pool.start(scheduler)
         hooks.install(hooks.pool_table(pool.kind))
-    cache.hands_over = role_of(get_context().resolved_server_args_dict()) is not None
-    if cache.hands_over:
+    if role_of(get_context().resolved_server_args_dict()):
         hooks.install(hooks.prefill_table())
     cache.template = learn_template(scheduler)
     cache.capabilities = selfcheck.prove(scheduler)

@@ -45,11 +45,10 @@ def may_reuse(cache: ScrCache, req: Req, request: SessionRequest) -> bool:
     """Return whether the request can have spans, among its images too.
 
     Samples share a state by a token that `arrival` withholds, which it does for text alone. And
-    where SGLang does not trust an image's tokens to identify it, it changes the salt. A
-    prefill server's samples each go to a decode server that expects the whole prompt.
+    where SGLang does not trust an image's tokens to identify it, it changes the salt.
     """
     alone, trusted = req.sampling_params.n == 1, req.cache_salt == request.session.key.cache_salt
-    if cache.shared_later or (cache.hands_over and not alone):
+    if cache.shared_later:
         return False
     return can_reuse(req, images=cache.capabilities.reuses_images and alone and trusted)
 
