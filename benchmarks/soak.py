@@ -218,7 +218,9 @@ def main() -> None:
             both, env = pair.Pair(), env | pair.ENV
             spawn = server.command(sys.executable, "-m", "scrbench.slow_link")
             env["PYTHONPATH"] = os.pathsep.join(sys.path)
-            all_flags = ([*flags, *both.flags(mode)] for mode in ("prefill", "decode"))
+            # A decode server admits a prompt only with 512 slots to spare.
+            decode = [*both.flags("decode"), "--max-total-tokens", args.pool + 1024]
+            all_flags = [*flags, *both.flags("prefill")], [*flags, *decode]
             started = [stack.enter_context(server.running(own, env, spawn)) for own in all_flags]
             client = both.client(started[0].url, started[1].url, "soak")
         else:

@@ -69,8 +69,10 @@ class SessionRows(TreeTaking):
     def free_kv_row(self, kv: Row, ranges: list[tuple[int, int]], **kwargs: Any) -> None:
         reservation, self._releasing = self._releasing, None
         if reservation and (request := reservation.request):
-            # A hybrid's entries are of no use without the state at the prompt's end.
-            if request.keeps and (reservation.prefilled or not self.recurrent):
+            # A hybrid's entries are of no use without the state at the prompt's end. And a
+            # prefill that starts again could not report the spans of its first try.
+            again = reservation.spliced and not reservation.req.finished()
+            if request.keeps and (reservation.prefilled or not (self.recurrent or again)):
                 keep_row(self, reservation, request)
                 self.learn_reply(reservation.req, request.session)
             end = reservation.req.owned_kv_len()
