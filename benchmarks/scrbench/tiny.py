@@ -250,10 +250,16 @@ def _tokenizer() -> Any:
 
 def deep(family: str, layers: int) -> dict[str, Any]:
     """Return the changes to `build` that repeat the family's pattern of layers, and add experts."""
-    settings, changes = FAMILIES[family], {"num_hidden_layers": layers}
+    settings = FAMILIES[family]
+    changes: dict[str, Any] = {"num_hidden_layers": layers}
     patterns = (name for name in ("layer_types", "no_rope_layers") if name in settings)
     experts = {name: 32 for name in ("num_experts", "num_local_experts") if name in settings}
     dense = {name: layers for name in ("first_k_dense_replace",) if name in settings}
+    if linear := settings.get("linear_attn_config"):
+        odd, even = (list(range(first, layers + 1, 2)) for first in (1, 2))
+        changes["linear_attn_config"] = linear | {"kda_layers": odd, "full_attn_layers": even}
+    if pattern := settings.get("hybrid_override_pattern"):
+        changes["hybrid_override_pattern"] = (pattern * layers)[:layers]
     return changes | experts | dense | {n: (settings[n] * layers)[:layers] for n in patterns}
 
 

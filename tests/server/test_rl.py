@@ -98,7 +98,7 @@ def test_refreshed_entries_have_their_own_experts(lab, editor):
         session, old = running.session(return_routed_experts=True), editor.text(300)
         session.send(old)
         assert session.send(old[:40] + old[80:]).spans
-        wait_for(lambda: running.client.metrics().get("refresh_tokens_total", 0) > 190)
+        wait_for(lambda: not any(map(running.client.usage().get, ("idle_slots", "pinned_slots"))))
         assert session.send(session.tokens + editor.text(9)).prefix_tokens > 250
         exact = routed(running.oracle, session.prompt, session.reply.tokens)[:-1]
         assert (experts_of(session) == exact).all()
