@@ -33,8 +33,8 @@ def causal_conv1d_fn_cpu(
         state = conv_states[slot].to(x.dtype)
         seen = torch.cat([state if known else torch.zeros_like(state), x[:, start:end]], dim=1)
         conv_states[slot] = seen[:, end - start :]
-        outputs.append(conv1d(seen, weight[:, None], bias, groups=len(x)))
-    return silu(torch.cat(outputs, dim=1))
+        outputs.append(conv1d(seen.to(weight.dtype), weight[:, None], bias, groups=len(x)))
+    return silu(torch.cat(outputs, dim=1)).to(x.dtype)
 
 
 def causal_conv1d_update_cpu(
@@ -50,7 +50,7 @@ def causal_conv1d_update_cpu(
         return _convolve_drafts(x, conv_states[conv_state_indices], weight, bias, **drafts)
     seen = torch.cat([conv_states[conv_state_indices].to(x.dtype), x[..., None]], dim=2)
     conv_states[conv_state_indices] = seen[..., 1:].to(conv_states.dtype)
-    return silu((seen * weight).sum(-1) + (0 if bias is None else bias))
+    return silu((seen * weight).sum(-1) + (0 if bias is None else bias)).to(x.dtype)
 
 
 def chunk_gated_delta_rule_cpu(
