@@ -23,6 +23,8 @@ class Remote:
             raise
         except (httpx.InvalidURL, ValueError) as error:
             raise InvalidInputError(f"{url} is no SGLang server: {error}") from None
+        if isinstance(self.info, dict) and self.info.get("disaggregation_mode") == "decode":
+            raise InvalidInputError(f"{url} only decodes: ask its prefill servers")
         if not isinstance(self.info, dict) or "scr" not in self.info:
             raise InvalidInputError(f"{url} does not serve with Suffix Cache Reuse")
         if not Settings.model_fields.keys() <= self.info["scr"].keys():

@@ -7,9 +7,11 @@ from contextlib import suppress
 
 import pytest
 from support.servers import evicted, wait_for
+from transformers import AutoConfig
 
+from scr.cli import main
 from scr_sglang.releases import release
-from scrbench import drafts, pair
+from scrbench import drafts, pair, screens
 from scrbench import server as servers
 from scrbench.client import Client, RequestError
 
@@ -149,3 +151,27 @@ def test_other_set_ups(lab, tmp_path, family, draft, prefill):
         running.run_chain(8, size=500)
         running.run_chains(10, 3, 400)
         assert running.decode.client.info()["disaggregation_mode"] == "decode"
+
+
+@slow
+def test_an_image_is_deleted(lab, editor):
+    model = lab.model("qwen3_5_vision")
+    first, second = (screens.tokens(AutoConfig.from_pretrained(model), n, 8, 8) for n in (1, 2))
+    start, rest = editor.text(100), editor.text(100) + second + editor.text(100)
+    with lab.serve_apart(*SMALL, "--skip-server-warmup", model=model) as running:
+        session = running.session()
+        session.send(start + first + rest)
+        assert session.send(start + rest + editor.text(20)).reused_tokens > 150
+
+
+@slow
+def test_the_shadow_and_the_status_of_each_server(lab, editor, capsys):
+    with lab.serve_apart(*SMALL, "--scr-shadow", 1, "--enable-metrics") as running:
+        old = editor.text(500)
+        running.assert_exact(old, session_id="shadowed")
+        report = running.assert_exact(old[:100] + old[200:], session_id="shadowed").report
+        assert report.shadow_saving > 150
+        main(["status", running.server.url])
+        assert str(report.shadow_saving) in capsys.readouterr().out
+        with pytest.raises(SystemExit, match="ask its prefill servers"):
+            main(["status", running.decode.server.url])

@@ -80,3 +80,12 @@ def test_the_self_check_covers_the_last_stage(lab):
         lab.serve(*FLAGS, model=lab.model(layers=4), env=env),
     ):
         pass
+
+
+@slow
+def test_the_shadow_on_two_stages(lab, editor):
+    with lab.serve(*FLAGS, "--scr-shadow", 1) as running:
+        old = editor.text(500)
+        running.assert_exact(old, session_id="shadowed")
+        report = running.assert_exact(old[:100] + old[200:], session_id="shadowed").report
+        assert report.shadow_saving > 150

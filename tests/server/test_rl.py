@@ -8,6 +8,7 @@ from support.servers import wait_for
 
 from scr.spans import gaps_within
 from scr_sglang.releases import release
+from scrbench import drafts
 from scrbench.client import Client
 
 pytestmark = pytest.mark.cpu_only
@@ -46,8 +47,11 @@ def follow(running, editor, turns, size):
     """Each span must have its source's experts, and each gap those of the oracle's router."""
     session = running.session(return_routed_experts=True)
     session.send(editor.text(size))
+    expected = routed(running.oracle, session.prompt, session.reply.tokens)
     for _ in range(turns):
-        old, source = experts_of(session), session.oracle.history[-1]
+        # A span can end with the reply's last token, for which no experts were returned.
+        old = np.concatenate([experts_of(session), expected[-1:]])
+        source = session.oracle.history[-1]
         cut = editor.random.randrange(20, size // 3)
         report = session.send(session.tokens[:cut] + session.tokens[cut + 34 :] + editor.text(30))
         new = experts_of(session)
@@ -56,7 +60,8 @@ def follow(running, editor, turns, size):
             assert (new[span.target : span.end] == old[span.source : span.source_end]).all()
         computed = np.concatenate([new[a:b] for a, b in gaps_within(report.spans, 0, len(new))])
         run = session.prompt, session.reply.tokens, report.spans, source
-        assert (computed == routed(running.oracle, *run)[:-1]).all()
+        expected = routed(running.oracle, *run)
+        assert (computed == expected[:-1]).all()
     return session
 
 
@@ -112,3 +117,10 @@ def test_with_a_host_tier_spans_end_where_the_wanted_experts_begin(lab, editor):
         report = session.send(old[:40] + old[80:], routed_experts_start_len=300)
         assert 200 < report.spans[-1].end <= 300
         assert session.send(old[:40] + old[120:]).reason == "unsupported_request"
+
+
+@slow
+def test_experts_under_speculation(lab, editor, tmp_path):
+    model, flags = drafts.build("EAGLE3", lab.model(FAMILY), tmp_path, llama=lab.model())
+    with lab.serve(*FLAGS, *flags, "--max-running-requests", 2, model=model) as running:
+        follow(running, editor, 4, 300)

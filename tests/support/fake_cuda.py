@@ -106,6 +106,7 @@ def cache_with(pool):
         token_to_kv_pool_allocator=Fields(translate_loc_from_full_to_swa=torch.clone),
         cache_controller=None,
         flops=None,
+        shared_later=False,
         capabilities=Capabilities(dict.fromkeys(PoolKind, (relocator(),)), max_moves=16),
     )
     cache.pools = [Entries(cache, cache.store, tables["entries"], cache.store.pages)]
@@ -145,6 +146,7 @@ def edited_request(cache, pool, in_place):
     req = mock.Mock(kv=row, origin_input_ids=prompt, full_untruncated_fill_ids=prompt)
     vars(req).update(output_ids=[], prefix_len=0, extend_end=len(prompt), host_hit_length=0)
     vars(req).update(multimodal_inputs=None, mamba_branching_seqlen=None)
+    req.return_routed_experts = False
     req._compute_max_prefix_len, req.needs_host_load_back = (lambda n: n - 1), bool
     state = RequestState(SessionRequest(cache.store, session, Settings(reuse="all"), Template()))
     cache.lock = cache.unlock = lambda _: None
