@@ -68,7 +68,8 @@ class Conversation:
 
     def step(self) -> None:
         editor, client, name = self._editor, self._storm.client, self._name
-        (event,) = editor.random.choices(list(EVENTS), list(self._storm.events.values()))
+        events = self._storm.events
+        (event,) = editor.random.choices(list(events), list(events.values()))
         self._storm.count(event)
         self._event = event
         prompt = self._prompt if event == "retry" else editor.edit(self._tokens, SIZE)

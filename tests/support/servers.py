@@ -130,12 +130,12 @@ class Lab:
                 raise
 
     @contextmanager
-    def serve_apart(self, *flags, prefill=(), decode=(), env=None, **more):
+    def serve_apart(self, *flags, prefill=(), env=None, **more):
         """A prefill server, whose client also talks to the decode server beside it."""
         both, more["env"] = pair.Pair(), pair.ENV | (env or {})
         with (
             self.serve(*flags, *both.flags("prefill"), *prefill, **more) as running,
-            self.serve(*flags, *both.flags("decode"), *decode, **more) as running.decode,
+            self.serve(*flags, *both.flags("decode"), **more) as running.decode,
         ):
             running.client = both.client(running.server.url, running.decode.server.url)
             running.bootstrap_port = both.bootstrap_port

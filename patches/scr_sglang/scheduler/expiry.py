@@ -16,16 +16,16 @@ def each_round(scheduler: Any, *_: Any, **__: Any) -> None:
     sessions = cache.store.sessions
     if not len(sessions):
         return
-    batches = [scheduler.running_batch, scheduler.last_batch]
-    if stages.are_several(scheduler):  # They cannot wait for a vote, and go by tickets alone.
-        batches = [*scheduler.running_mbs, *scheduler.mbs]
-    else:
+    piped = stages.are_several(scheduler)
+    if not piped:  # Stages cannot wait for a vote, and go by tickets alone.
         _advance(scheduler)
     if not sessions.overdue:
         return
-    unfinished = [
-        req for batch in filter(None, batches) for req in batch.reqs if not req.finished()
-    ]
+    batches = [scheduler.running_batch, scheduler.last_batch]
+    if piped:
+        batches = [*scheduler.running_mbs, *scheduler.mbs]
+    reqs = (req for batch in filter(None, batches) for req in batch.reqs)
+    unfinished = [req for req in reqs if not req.finished()]
     for req in filter(None, (*unfinished, scheduler.chunked_req, *scheduler.waiting_queue)):
         if (state := state_of(req)) and (request := state.request or state.shadowed):
             sessions.touch(request.session)

@@ -28,8 +28,7 @@ def causes(flags: Mapping[str, Any]) -> Iterator[Cause]:
     if role:
         # Sessions are inferred from replies, which the prefill server never sees.
         apart = {"--scr-infer-sessions": settings.infer_sessions, "--pp-size": piped}
-        for flag in (flag for flag, on in (own_passes | apart).items() if on):
-            yield Cause(f"{flag} with --disaggregation-mode", _DROP)
+        yield from _beside("--disaggregation-mode", own_passes | apart)
     for name in _SHARED if role == "decode" else ():
         if flags.get(name):
             yield Cause(f"--{name.replace('_', '-')}, which would share approximate entries", _DROP)
@@ -38,5 +37,8 @@ def causes(flags: Mapping[str, Any]) -> Iterator[Cause]:
             "--enable-hierarchical-cache": flags.get("enable_hierarchical_cache"),
             "--speculative-algorithm": flags.get("speculative_algorithm"),
         }
-        for flag in (flag for flag, on in (own_passes | others).items() if on):
-            yield Cause(f"{flag} with --pp-size", _DROP)
+        yield from _beside("--pp-size", own_passes | others)
+
+
+def _beside(deployment: str, flags: Mapping[str, object]) -> list[Cause]:
+    return [Cause(f"{flag} with {deployment}", _DROP) for flag, on in flags.items() if on]

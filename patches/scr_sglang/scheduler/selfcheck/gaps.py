@@ -68,7 +68,8 @@ class GapCheck:
         pieces = self._one_after_another(self._pieces)
         noise = pieces.errors(whole)
         self.noise = float(self._typical(noise).max())
-        first_stage = probe.scheduler.pp_group.is_first_rank
+        stage = probe.scheduler.pp_group
+        first_stage, has_outputs = stage.is_first_rank, stage.is_last_rank
         before = 0 if first_stage else probe.models[0].layers[0]
         depth = torch.arange(1, len(noise) + 1, device="cpu")[:, None] + before
         floor = (probe.rounding[:, None] * depth.clamp(max=4)).clamp(1e-3, 0.25)
@@ -77,7 +78,7 @@ class GapCheck:
         depths = accumulate(len(model.layers) for model in probe.models)
         self._output_tolerances = [
             max(float(floor[:n].max()), NOISE_MARGIN * max(float(noise[n - 1].max()), error))
-            for n, error in zip(depths, pieces.output_errors(whole), strict=False)
+            for n, error in zip(depths, pieces.output_errors(whole), strict=has_outputs)
         ]
         self._expected = self._one_after_another(self._pieces[::2])
         # After the last pass, which the other ranks could not finish without this one.
