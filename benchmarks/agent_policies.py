@@ -79,6 +79,8 @@ def main() -> None:
         sys.exit(f"agent_policies: {error}")
     except (httpx.HTTPError, openai.OpenAIError) as error:
         sys.exit(f"agent_policies: {args.url}: {error}")
+    except KeyboardInterrupt:
+        sys.exit("agent_policies: stopped. The same command goes on from here.")
     show(rows, setup)
     results.write(args.out, hardware=results.hardware(), replies=setup.replies, results=rows)
     print(f"The runs are in {runs[0].folder.parent}. Remove that folder to measure again.")

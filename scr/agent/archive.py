@@ -12,7 +12,7 @@ from scr.agent.files import write
 
 USER = "user"  # The source of what the user said, as opposed to what they passed on.
 CONTEXT = "context"  # The source of what a policy took out or wrote down.
-_ID = re.compile(r"(.+)-(\d+)")
+_ID = re.compile(r".+-\d+")
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,32 +24,31 @@ class Item:
 
     @property
     def kind(self) -> str:
-        return self.id.rpartition("-")[0]
+        return _kind(self.id)
 
     @property
     def number(self) -> int:
-        return int(self.id.rpartition("-")[2])
+        return _number(self.id)
 
 
 class Archive:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        found = filter(None, (_ID.fullmatch(path.name) for path in (folder / "archive").iterdir()))
-        self._numbers = dict(sorted(((m[0], int(m[2])) for m in found), key=lambda pair: pair[1]))
-        self._last = max(self._numbers.values(), default=0)
-        self._items: dict[str, Item] = {}
+        names = (path.name for path in (folder / "archive").iterdir() if _ID.fullmatch(path.name))
+        # Oldest first. A source is read when it is first asked for.
+        self._items: dict[str, Item | None] = dict.fromkeys(sorted(names, key=_number))
 
     def __contains__(self, name: str) -> bool:
-        return name in self._numbers
+        return name in self._items
 
     def add(self, kind: str, text: str, source: str = CONTEXT, command: str = "") -> str:
         """Keep `text`, and return its id. Its source is written first, so it never lacks one."""
-        item = Item(f"{kind}-{self._last + 1:05}", _time(datetime.now(UTC)), source, command)
+        last = _number(next(reversed(self._items))) if self._items else 0
+        item = Item(f"{kind}-{last + 1:05}", _time(datetime.now(UTC)), source, command)
         (self._folder / "sources").mkdir(exist_ok=True)
         write(self._folder, self._folder / "sources" / item.id, json.dumps(asdict(item)))
         write(self._folder, self._folder / "archive" / item.id, text)
-        self._last += 1
-        self._numbers[item.id], self._items[item.id] = self._last, item
+        self._items[item.id] = item
         return item.id
 
     def read(self, name: str) -> str:
@@ -60,20 +59,19 @@ class Archive:
 
     def items(self, kind: str | None = None) -> list[Item]:
         """Return the items, or those of one kind, oldest first."""
-        names = (name for name in self._numbers if kind in (None, name.rpartition("-")[0]))
-        return list(map(self.item, names))
+        return [self.item(name) for name in self._items if kind in (None, _kind(name))]
 
     def item(self, name: str) -> Item:
-        if name not in self._items:
+        if (item := self._items[name]) is None:
             file = self._folder / "sources" / name
-            known = file.exists()
-            self._items[name] = Item(**json.loads(file.read_bytes())) if known else self._of_1(name)
-        return self._items[name]
+            item = Item(**json.loads(file.read_bytes())) if file.exists() else self._of_1(name)
+            self._items[name] = item
+        return item
 
     def _of_1(self, name: str) -> Item:
         """Version 1 of the folder kept no sources, but its files and contexts tell them."""
         written = (self._folder / "archive" / name).stat().st_mtime
-        source = {"input": USER, "result": ""}.get(name.rpartition("-")[0], CONTEXT)
+        source = {"input": USER, "result": ""}.get(_kind(name), CONTEXT)
         time = _time(datetime.fromtimestamp(written, UTC))
         return Item(name, time, source, self._commands.get(name, ""))
 
@@ -92,6 +90,14 @@ class Archive:
                     command = json.loads(calls[message["tool_call_id"]]).get("command", "")
                     commands.setdefault(name, str(command))
         return commands
+
+
+def _kind(name: str) -> str:
+    return name.rpartition("-")[0]
+
+
+def _number(name: str) -> int:
+    return int(name.rpartition("-")[2])
 
 
 def _time(moment: datetime) -> str:

@@ -144,9 +144,10 @@ def _work(
     options |= {"max_steps": args.max_steps, "max_subagents": args.max_subagents}
     agent = Agent(run, endpoint, sandbox, policy, on_step=_show, **options)
     # All input is stored before the first request, which may fail.
-    agent.add_batches(batches)
-    if args.resume and args.task:
-        agent.deliver(args.task)
+    if args.resume:
+        agent.add_batches(batches)
+        if args.task:
+            agent.deliver(args.task)
     try:
         answer = agent.work()
     except (AgentError, openai.OpenAIError) as error:

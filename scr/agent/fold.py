@@ -6,7 +6,7 @@ versions, so no edit, rollback or kill can lose a batch or count one twice.
 
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -52,16 +52,18 @@ class Fold:
         self.problem = ""  # Why the first waiting batch is not folded.
         self._archive_incoming()
 
-    def has(self, batch: Batch) -> bool:
-        """Return whether the batch from this source was added before."""
-        for item in self._archive.items("batch") if batch.source else ():
-            if item.source == batch.source:
-                if _lines(self._archive.read(item.id)) != _lines(batch.text):
-                    raise InvalidInputError(
-                        f"{batch.source} came before with other lines: give a new batch a new name"
-                    )
-                return True
-        return False
+    def new_among(self, batches: Iterable[Batch]) -> list[Batch]:
+        """Return the batches but for those whose source was added before."""
+        known = {item.source: item.id for item in self._archive.items("batch") if item.source}
+        new = []
+        for batch in batches:
+            if batch.source not in known:
+                new.append(batch)
+            elif _lines(self._archive.read(known[batch.source])) != _lines(batch.text):
+                raise InvalidInputError(
+                    f"{batch.source} came before with other lines: give a new batch a new name"
+                )
+        return new
 
     def add(self, batches: Sequence[Batch]) -> None:
         write_incoming(self._folder, batches, len(self._archive.items("batch")))

@@ -6,10 +6,9 @@ from contextlib import suppress
 from typing import Any
 
 from scr.agent import rules
-from scr.agent.archive import Item
 from scr.agent.context import Message, dump, input_number
 from scr.agent.model import CutOffError
-from scr.agent.recall import Hit, search
+from scr.agent.recall import MAX_HITS, Hit, search
 from scr.agent.room import Room
 
 # The server knows a summary by its heading. Under another, a changed note would be a correction.
@@ -58,12 +57,10 @@ def _evidence(history: list[Message], room: Room) -> list[str]:
     if not (asked := [line for line in lines if line.rstrip().endswith(("?", "\uff1f"))]):
         return []
     context = "\n".join(message.get("content") or "" for message in history)
+    found = [hit for hit in search(room.run.archive, asked[-1]) if not hit.line.endswith("?")]
 
     def best(kinds: tuple[str, ...], least: float) -> list[Hit]:
-        def wanted(item: Item, line: str) -> bool:
-            return item.kind in kinds and not line.endswith("?")
-
-        hits = search(room.run.archive, asked[-1], wanted)
+        hits = [hit for hit in found if hit.item.kind in kinds][:MAX_HITS]
         return [hit for hit in hits if hit.share >= max(least, 0.9 * hits[0].share)]
 
     # Batches are left out, since a few of their lines would only mislead beside the state.

@@ -23,6 +23,7 @@ from scr.agent.sandbox import Sandbox
 from scr.agent.swarm import Swarm
 from scr.agent.tools import Tools
 from scr.config import Reuse
+from scr.identity.clients import AGENT_HEADER, OPTIONS_HEADER
 
 _NEW_BATCHES = "[More batches have come.]"
 _NOTICE = re.compile(r"\n\[Context: about \d+ of \d+ tokens.]$")
@@ -77,7 +78,7 @@ class Agent:
 
     def add_batches(self, batches: Iterable[Batch]) -> None:
         """Store batches, all or none. They are folded by the next `fold` or `work`."""
-        if new := [batch for batch in batches if not self.run.fold.has(batch)]:
+        if new := self.run.fold.new_among(batches):
             if self._answered():  # That answer is out of date now.
                 self.run.save([*self.run.history, {"role": "user", "content": _NEW_BATCHES}])
             self.run.fold.add(new)
@@ -155,9 +156,9 @@ class Agent:
         return {"messages": messages, "tools": prompts.TOOLS, **self._ids(self._session)}
 
     def _ids(self, session: str) -> Json:
-        headers = {"X-SCR-Agent": quote("/".join(self._names))} if self._names else {}
+        headers = {AGENT_HEADER: quote("/".join(self._names))} if self._names else {}
         if self.reuse:
-            headers["X-SCR-Options"] = json.dumps({"reuse": self.reuse})
+            headers[OPTIONS_HEADER] = json.dumps({"reuse": self.reuse})
         return {"session_id": session} | ({"extra_headers": headers} if headers else {})
 
     def _next_reply(self) -> Message:

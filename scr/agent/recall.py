@@ -1,24 +1,32 @@
 """List, search and read the archive, for the model's `recall` tool and for the keeper."""
 
-import heapq
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from scr.agent.archive import CONTEXT, USER, Archive, Item
 from scr.text import printable
 
-_MAX_WORDS, _MAX_HITS, _LINE_CHARS = 32, 5, 300
+MAX_HITS = 5
+_MAX_WORDS, _LINE_CHARS = 32, 300
 # Archived turns quote messages that are items of their own.
 _QUOTED = re.compile(r'\{"role": "\w+", ("tool_call_id": "[^"]*", )?"content": "\[[a-z]+-\d{5}')
 
 
 class Hit(NamedTuple):
     item: Item
-    text: str  # The line, or the part of a long line that is around its rarest word.
+    line: str
+    rarest: str  # Of the query's words in the line.
     share: float  # Of the query's words that the line has, with rare words weighing more.
+
+    @property
+    def text(self) -> str:
+        """Return the line, or the part of a long line that is around its rarest word."""
+        at = self.line.casefold().index(self.rarest)
+        start = max(0, min(at - _LINE_CHARS // 2, len(self.line) - _LINE_CHARS))
+        return self.line[start : start + _LINE_CHARS]
 
     def __str__(self) -> str:
         return f"{self.item.id} ({_origin(self.item)}): {self.text}"
@@ -30,15 +38,13 @@ def recall(archive: Archive, query: str) -> str:
         return f"{_describe(archive.item(name))}\n{archive.read(name)}"
     if not _words(query):
         return "\n".join(map(_describe, _evidence(archive))) or "The archive is empty."
-    hits = search(archive, query)
+    hits = search(archive, query)[:MAX_HITS]
     best = (hit for hit in hits if hit.share >= hits[0].share / 2)
     return "\n".join(map(str, best)) or "No line of the archive has any of these words."
 
 
-def search(
-    archive: Archive, query: str, wanted: Callable[[Item, str], bool] = lambda item, line: True
-) -> list[Hit]:
-    """Return the wanted lines that match best. Of equal matches, the newest comes first."""
+def search(archive: Archive, query: str) -> list[Hit]:
+    """Return the lines that match, best first. Of equal matches, the newest comes first."""
     words, searched = _words(query), 0
     found: dict[str, tuple[Item, list[str]]] = {}
     for item, line in _lines(archive):
@@ -47,18 +53,12 @@ def search(
             found[line] = item, own
     counts = Counter(word for _, own in found.values() for word in own)
     weights = {word: math.log(1 + searched / max(counts[word], 1)) for word in words}
-    shares = {
-        line: sum(map(weights.__getitem__, own)) / sum(weights.values())
+    whole = sum(weights.values())
+    hits = (
+        Hit(item, line, min(own, key=counts.__getitem__), sum(weights[w] for w in own) / whole)
         for line, (item, own) in reversed(found.items())
-        if wanted(item, line)
-    }
-    hits = []
-    for line in heapq.nlargest(_MAX_HITS, shares, key=shares.__getitem__):
-        item, own = found[line]
-        at = line.casefold().index(min(own, key=counts.__getitem__))
-        start = max(0, min(at - _LINE_CHARS // 2, len(line) - _LINE_CHARS))
-        hits.append(Hit(item, line[start : start + _LINE_CHARS], shares[line]))
-    return hits
+    )
+    return sorted(hits, key=lambda hit: -hit.share)
 
 
 def _words(query: str) -> list[str]:

@@ -38,8 +38,8 @@ KNOWN_IDS = (
     KnownId("OpenCode", "x-opencode-session"),
     KnownId("OpenCode", "x-session-affinity"),
 )
-SALT_HEADER, _OPTIONS_HEADER = "x-scr-cache-salt", "X-SCR-Options"
-_AGENT_HEADER = "x-scr-agent"  # Names a subagent, whatever names its session.
+SALT_HEADER, OPTIONS_HEADER = "x-scr-cache-salt", "X-SCR-Options"
+AGENT_HEADER = "X-SCR-Agent"  # Names a subagent, whatever names its session.
 _KEY_HEADERS = ("authorization", "x-api-key", "api-key")
 _USER_HEADERS = (
     "x-scr-user",
@@ -113,14 +113,14 @@ def owner(body: Mapping[str, Any], headers: Mapping[str, str]) -> Owner:
 
 def options(in_body: object, headers: Mapping[str, str]) -> Options:
     """Return the options. The body's come before the header's, but either can ask for `exact`."""
-    own, in_header = Options.parse(in_body), headers.get(_OPTIONS_HEADER.lower())
+    own, in_header = Options.parse(in_body), headers.get(OPTIONS_HEADER.lower())
     if in_header is None:
         return own
     try:
         defaults = Options.parse(orjson.loads(in_header))
     except (orjson.JSONDecodeError, InvalidInputError) as error:
         cause = error if isinstance(error, InvalidInputError) else "must be a JSON object"
-        raise InvalidInputError(f"{_OPTIONS_HEADER}: {cause}") from None
+        raise InvalidInputError(f"{OPTIONS_HEADER}: {cause}") from None
     return defaults.model_copy(update=own.model_dump(exclude_defaults=True))
 
 
@@ -170,5 +170,5 @@ def _looks_random(value: str) -> bool:
 
 def _with_agent(header: str | None, value: str, headers: Mapping[str, str]) -> Name:
     agents = (headers.get(known.agent or "") for known in KNOWN_IDS if known.session == header)
-    agent = headers.get(_AGENT_HEADER) or next(agents, None)
+    agent = headers.get(AGENT_HEADER.lower()) or next(agents, None)
     return Name(value, agent[:MAX_SESSION_ID_CHARS] if agent and agent != value else None)
