@@ -48,7 +48,7 @@ class Watch:
 @dataclass(eq=False, slots=True)
 class Audit:
     kind: str
-    tokens: Tokens  # The prompt, and as much of the reply as is scored.
+    tokens: Tokens = field(repr=False)  # The prompt, and as much of the reply as is scored.
     prompt_len: int
     passes: list[Any]
     served: Rows = field(init=False)  # Once it has begun.

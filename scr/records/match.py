@@ -1,7 +1,7 @@
 """Compare a new prompt with a record."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from scr.diff import common_prefix, find_runs
@@ -23,7 +23,7 @@ class Match:
     record: Record
     common: int
     runs: Sequence[Span]
-    prompt: Tokens
+    prompt: Tokens = field(repr=False)
     images: Images = ()  # The prompt's.
     taken_back: int = TAKEN_BACK_TOKENS  # Of the old prompt's last tokens, those that say nothing.
     edits: tuple[Edit, ...] = ()

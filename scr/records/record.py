@@ -71,7 +71,8 @@ class Origin(NamedTuple):
     prefix_len: int
 
 
-@dataclass(eq=False, slots=True, weakref_slot=True)
+# Without a `repr`, since a traceback would put the prompt into the log.
+@dataclass(eq=False, repr=False, slots=True, weakref_slot=True)
 class Record:
     """A record holds a prompt followed by its reply.
 

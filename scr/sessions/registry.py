@@ -55,7 +55,7 @@ class Session:
     closed: bool = False
     # The start of the text that recent edits replaced, and where it stood. If a prompt has such
     # text again, the session `returns` to old records, and none of them is spare any more.
-    replaced: deque[tuple[int, bytes]] = field(default_factory=lambda: deque(maxlen=64))
+    replaced: deque[tuple[int, bytes]] = field(default_factory=lambda: deque(maxlen=64), repr=False)
     returns: bool = False
     inherits: bool = True  # Whether, as a subagent, it may borrow its parent's entries.
     shadow: bool = False  # It is served as under stock, and its records hold no real pages.

@@ -6,7 +6,8 @@ stock would not have stored is *spare*, and is evicted first.
 
 import math
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
@@ -78,6 +79,7 @@ class SessionStore:
         self.hybrid = states is not None
         self._settings, self._page_size = settings, page_size
         self._owners: OrderedDict[Record, Session] = OrderedDict()  # Oldest first.
+        self._remembered: Record | None = None
 
     def keep(
         self,
@@ -134,6 +136,16 @@ class SessionStore:
             record = next(chain(self.pages.spare, self._owners))
             self._owners[record].records.note_loss(record)
             self.forget(record)
+
+    @contextmanager
+    def remembering(self, record: Record) -> Iterator[None]:
+        """Put off forgetting the record, which eviction may leave empty just before `begin_at`."""
+        self._remembered = record
+        try:
+            yield
+        finally:
+            self._remembered = None
+        self._forget_if_empty(record)
 
     def begin_at(self, record: Record, base: int, pages: Pages) -> None:
         """Give the record pinned pages from `base` on, which the tree has let go of."""
@@ -204,7 +216,11 @@ class SessionStore:
             self.tiers.shorten(record, needed)
         if record.exact_len < record.length and record.held <= record.base:
             self.tiers.drop(record)
-        if not self.tiers.has(record) and record is not self._owners[record].records.newest:
+        self._forget_if_empty(record)
+
+    def _forget_if_empty(self, record: Record) -> None:
+        stays = self._remembered, self._owners[record].records.newest
+        if not self.tiers.has(record) and record not in stays:
             self.forget(record)
 
     def _forget_all(self, session: Session) -> None:

@@ -1,5 +1,7 @@
 """Sessions hold what stock SGLang would, and give it up in the same order."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -7,6 +9,7 @@ from scr.config import Settings
 from scr.naming.template import Template
 from scr.pages.ledger import PageLedger
 from scr.planning.plan import Bounds
+from scr.records.match import compare
 from scr.sessions.lease import Lease
 from scr.sessions.lineage import Lineage
 from scr.sessions.registry import SessionKey
@@ -84,6 +87,28 @@ def test_eviction_takes_the_end_of_the_least_recent_record():
     newest = world.send(text(3), "c")[0]
     assert world.store.pages.evict(5000, before=now) == 1700
     assert newest.held == 1000
+
+
+@pytest.mark.parametrize("given", [0, 600])
+def test_a_record_that_eviction_empties_can_still_be_given_pages(given):
+    world = World()
+    old, _ = world.send(text(1)), world.send(text(2))
+    with world.store.remembering(record := old[0]):
+        world.store.pages.evict(1000)
+        assert record.held == 0
+        if given:
+            world.store.begin_at(record, 0, pages := world.ledger.adopt(given))
+            world.ledger.unpin(pages)
+    assert (record in world.join().records, world.ledger.idle) == (given > 0, 1000 + given)
+
+
+def test_a_traceback_that_shows_a_record_or_a_session_has_none_of_their_tokens():
+    world, prompt = World(), [0x41424344 + n for n in range(200)]
+    record, _ = world.send(prompt)
+    world.send(prompt[50:])
+    shown = repr([record, world.join(), compare(record, record.tokens, 8)])
+    assert world.join().replaced
+    assert not re.search(f"CBA|{prompt[0]}", shown)
 
 
 def test_a_superseded_record_stays_but_goes_first():

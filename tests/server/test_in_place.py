@@ -86,6 +86,15 @@ def test_sessions_need_no_more_room_than_their_own_tokens(server, editor):
         assert report.reused_tokens > 300
 
 
+def test_an_edit_whose_source_is_older_than_all_else_in_the_pool(server, editor):
+    """Making room evicts first what no active session has used, and there is only that record."""
+    session, old = server.session(), editor.text(1100)
+    session.send(old)
+    session.send(editor.text(70))  # A side request, whose record is now the newest.
+    server.session().send(editor.text(900))
+    assert session.send(old[:100] + old[200:]).reused_tokens > 800
+
+
 def test_sources_that_a_running_request_reads_stay(server, editor):
     session, old = server.session(), editor.text(LONG - 100)
     session.send(old)

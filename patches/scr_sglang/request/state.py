@@ -33,7 +33,7 @@ class RequestState:
     # These serve only while it waits.
     appends_to: Record | None = None
     has_waited: bool = False
-    prompt: Tokens | None = None
+    prompt: Tokens | None = field(default=None, repr=False)
 
     def chunk_admitted(self, reservation: Reservation) -> Report | None:
         """Take note of a chunk in the next batch, and return the report if that completes it."""

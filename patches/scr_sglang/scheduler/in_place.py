@@ -8,8 +8,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from scr.records.match import Match
 from scr.records.record import Record
 from scr.sessions.registry import SessionKey
+from scr.sessions.request import SessionRequest
 from scr.spans import NOWHERE
 from scr_sglang.memory.cache import ScrCache, cache_of
 from scr_sglang.memory.tree import find_entries
@@ -22,9 +24,17 @@ from scr_sglang.sglang_types import Adder, Batch, Node, Req
 
 def if_needed(adder: Adder, state: RequestState, first: Reservation) -> Reserved | Plain | NoRoom:
     """Return the reservation to go on with: the `first`, or one that takes its place."""
-    cache, req, request, match = cache_of(adder), first.req, first.request, first.match
+    request, match = first.request, first.match
     if not (request and match and first.moves_spans and request.replaces(match.record)):
         return Reserved(first)
+    with request.store.remembering(match.record):
+        return _make_room(adder, state, first, request, match)
+
+
+def _make_room(
+    adder: Adder, state: RequestState, first: Reservation, request: SessionRequest, match: Match
+) -> Reserved | Plain | NoRoom:
+    cache, req = cache_of(adder), first.req
     record, spans, owner = match.record, first.plan.spans, request.session.key
     # Eviction can take what lies before the last source only by dropping the whole record.
     end = max(span.source_end for span in spans)
