@@ -79,8 +79,9 @@ def chain_row(
     own += ["--max-total-tokens", 16384, "--max-running-requests", 4, "--mem-fraction-static", 0.6]
     session, editor = SessionOracle(oracle, TOLERANCES[dtype]), Editor(kind)
     prompt, worst, spliced, turns = editor.text(500), 0.0, 0, 20 if GPU else 6
+    env = server.STRICT_MEMORY_CHECKS | server.state_dtype(dtype)
     try:
-        with server.running([*own, *flags], server.STRICT_MEMORY_CHECKS, spawn) as started:
+        with server.running([*own, *flags], env, spawn) as started:
             client = Client(started.url)
             for _ in range(turns):
                 reply = client.generate(prompt, session_id="chain")

@@ -52,6 +52,11 @@ class Server:
         return sum(p.memory_info().rss for p in (root, *root.children(recursive=True)))
 
 
+def state_dtype(dtype: str) -> dict[str, str]:
+    """Return the environment for a hybrid in `dtype`, whose state SGLang would keep in bfloat16."""
+    return {"SGLANG_MAMBA_CONV_DTYPE": dtype}
+
+
 def command(*words: str) -> Spawn:
     def spawn(flags: list[str], env: Mapping[str, str], log: Path) -> int:
         with log.open("wb") as file:

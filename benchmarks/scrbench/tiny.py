@@ -52,6 +52,7 @@ _EXPERTS = {
     "moe_intermediate_size": 32,
     "shared_expert_intermediate_size": 32,
 }
+_LATENT_HEADS = {"qk_nope_head_dim": 128, "v_head_dim": 128}  # The sizes that FA3 has a kernel for.
 FAMILIES: dict[str, dict[str, Any]] = {
     "llama": {"model_type": "llama"},
     "llama3": {
@@ -102,8 +103,7 @@ FAMILIES: dict[str, dict[str, Any]] = {
         "kv_lora_rank": 512,
         "q_lora_rank": 32,
         "qk_rope_head_dim": 64,
-        "qk_nope_head_dim": 32,
-        "v_head_dim": 32,
+        **_LATENT_HEADS,
         "first_k_dense_replace": 3,
         "moe_layer_freq": 1,
         "rope_parameters": {**_YARN, "mscale": 1.0, "mscale_all_dim": 1.0},
@@ -153,8 +153,7 @@ FAMILIES: dict[str, dict[str, Any]] = {
             "head_dim": 32,
             "short_conv_kernel_size": 4,
         },
-        "qk_nope_head_dim": 32,
-        "v_head_dim": 32,
+        **_LATENT_HEADS,
         "mla_use_nope": True,
         "first_k_dense_replace": 4,
         "moe_layer_freq": 1,

@@ -117,6 +117,7 @@ class Lab:
         if self.gpu_backend:
             base += ["--attention-backend", self.gpu_backend, "--dtype", "float16"]
             base += ["--mem-fraction-static", 0.2]
+            env |= {} if "--dtype" in flags else servers.state_dtype("float16")
         else:
             base += ["--device", "cpu"]
         spawn = None if self.gpu_backend or not fork else forker(interpret)
