@@ -78,7 +78,7 @@ def main() -> None:
     except (InvalidInputError, AgentError, RequestError, server.StartError) as error:
         sys.exit(f"agent_policies: {error}")
     except (httpx.HTTPError, openai.OpenAIError) as error:
-        sys.exit(f"agent_policies: {args.url}: {error}")
+        sys.exit(f"agent_policies: {args.url or 'its own server'}: {error}")
     except KeyboardInterrupt:
         sys.exit("agent_policies: stopped. The same command goes on from here.")
     show(rows, setup)
